@@ -1,0 +1,33 @@
+"""The failures that a caller can act on. Each message is one line that names the cause."""
+
+
+class OptimizeError(Exception):
+    """The base of every expected failure."""
+
+    exit_status = 1
+
+
+class InputError(OptimizeError):
+    """The input cannot be read, or is past a stated limit."""
+
+
+class OutputError(OptimizeError):
+    """The output cannot be written."""
+
+
+class OptionError(OptimizeError):
+    """The options contradict each other or do not suit the model."""
+
+    exit_status = 2
+
+
+class VerificationError(OptimizeError):
+    """The optimized model does not give the original's results."""
+
+    exit_status = 3
+
+
+class NotFusedError(OptimizeError):
+    """Full fusion was required, and some block was left."""
+
+    exit_status = 4

@@ -1,0 +1,1 @@
+"""The graph core: loading and saving, symbolic facts, and the rewrite driver."""

@@ -1,0 +1,70 @@
+"""Makes a file appear whole or not at all."""
+
+import contextlib
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from optimize_model.errors import OutputError
+
+_REMEDIES = {
+    errno.ENOSPC: "free some space or choose another place",
+    errno.ENOENT: "create the folder first",
+}
+
+
+@contextlib.contextmanager
+def writing(destination: Path | None) -> Iterator[None]:
+    """Turns a failure of the file system into one line."""
+    try:
+        yield
+    except OSError as error:
+        subject = "a temporary file" if destination is None else repr(str(destination))
+        remedy = _REMEDIES.get(error.errno or 0, "choose another place")
+        raise OutputError(f"cannot write {subject}: {error.strerror or error}; {remedy}") from error
+
+
+@contextlib.contextmanager
+def scratch_folder(destination: Path | None) -> Iterator[Path]:
+    """A hidden folder on the destination's file system, so that renaming out of it is atomic."""
+    with writing(destination):
+        if destination is not None:
+            _check_replaceable(destination)
+        folder = tempfile.mkdtemp(prefix=".optimize-model-", dir=destination and destination.absolute().parent)
+    try:
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def check_writable(destination: str | os.PathLike[str]) -> None:
+    """Raises OutputError now if writing there later is bound to fail."""
+    with scratch_folder(Path(destination)):
+        pass
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+    path = Path(path)
+    with scratch_folder(path) as folder, writing(path):
+        draft = folder / "draft"
+        draft.write_bytes(data)
+        flush_to_disk(draft)
+        os.replace(draft, path)
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def _check_replaceable(destination: Path) -> None:
+    if destination.is_dir():
+        raise OSError("it is a directory")
+    # Renaming onto /dev/stdout would replace that link itself, even where it leads to a regular file.
+    if destination.exists() and (not destination.is_file() or destination.absolute().parent == Path("/dev")):
+        raise OSError("it is not a regular file")
+    if destination.exists() and not destination.is_symlink() and not os.access(destination, os.W_OK):
+        raise OSError("it is read-only")

@@ -1,0 +1,137 @@
+"""Writes a model under a hidden name, and gives it its real one so that graph and weights always match."""
+
+import contextlib
+import itertools
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from optimize_model.errors import InputError
+from optimize_model.storage import limits, wire
+from optimize_model.storage.files import flush_to_disk, scratch_folder, writing
+from optimize_model.storage.loading import SOURCE_KEY
+from optimize_model.storage.parsing import side_files
+from optimize_model.storage.writing import Serialized, write_pieces
+
+
+@contextlib.contextmanager
+def stage(model: ir.Model, destination: Path | None, *, external_data: bool = False) -> Iterator["Staged"]:
+    """Writes the model beside `destination`, or in the system's temporary folder. Only `commit` makes it last."""
+    with scratch_folder(destination) as folder:
+        with writing(destination):
+            staged = Staged(model, folder, destination, external_data)
+        yield staged
+
+
+class Staged:
+    """A model that is complete on disk. `path` can be loaded, and follows the model when it is committed."""
+
+    def __init__(self, model: ir.Model, folder: Path, destination: Path | None, external_data: bool) -> None:
+        self.path = folder / "model.onnx"
+        self._destination = destination
+        self._source: Path | None = model.meta.get(SOURCE_KEY)
+        self._serialized = serialized = Serialized(model)
+        self._side: Path | None = None
+        graph = serialized.single_file()
+        self.size = 0
+        if serialized.side_file and (external_data or wire.size_of(graph) > limits.MAX_SINGLE_FILE_BYTES):
+            self._side = folder / self._choose_side_name()
+            graph = serialized.graph_file(self._side.name)
+            write_pieces(self._side, serialized.side_file)
+            self.size += wire.size_of(serialized.side_file)
+        write_pieces(self.path, graph)
+        self.size += wire.size_of(graph)
+
+    def to_proto(self) -> onnx.ModelProto:
+        """The model with all its weights in memory."""
+        return onnx.load(self.path, format="protobuf")
+
+    def commit(self) -> None:
+        """Gives the model its name. Stopped at any point, it leaves the old model or the new one."""
+        destination = self._destination
+        if destination is None or self.path == destination:
+            raise ValueError("this model has no destination, or is there already")
+        with writing(destination):
+            old_sides = _named_by(destination)
+            if destination.exists():  # only then could a power cut lose something
+                for file in filter(None, (self.path, self._side)):
+                    flush_to_disk(file)
+            if self._side is None:
+                os.replace(self.path, destination)
+            elif (side := destination.with_name(self._side.name)) in old_sides:
+                self._commit_over_weights(self._side, side, destination)
+                old_sides.remove(side)
+            else:
+                _move_pair(self._side, side, self.path, destination)
+        self.path = destination
+        with contextlib.suppress(OSError):
+            for old in old_sides:
+                named_after_model = old.parent == destination.parent and old.name.startswith(destination.name)
+                if named_after_model and old != destination and not self._used_by_another_model(old):
+                    old.unlink()
+
+    def _commit_over_weights(self, staged_side: Path, side: Path, destination: Path) -> None:
+        """Two files cannot be replaced at once, so a complete model with a side file of another name bridges the gap.
+
+        That file is a copy: onnx refuses to load external data that is a link, hard or symbolic.
+        """
+        bridge = side.with_name(f"{side.name}.{secrets.token_hex(4)}")
+        bridge_side, bridge_graph = staged_side.with_name("bridge.data"), staged_side.with_name("bridge.onnx")
+        shutil.copyfile(staged_side, bridge_side)
+        write_pieces(bridge_graph, self._serialized.graph_file(bridge.name))
+        flush_to_disk(bridge_side)
+        flush_to_disk(bridge_graph)
+        _move_pair(bridge_side, bridge, bridge_graph, destination)
+        # The new model is in place, so a failure from here on is no failure to write it.
+        with contextlib.suppress(OSError):
+            os.replace(staged_side, side)
+            os.replace(self.path, destination)
+            bridge.unlink()
+
+    def _choose_side_name(self) -> str:
+        if self._destination is None:
+            return f"{self.path.name}_data"
+        # The name is stored in the graph, which takes UTF-8 only.
+        usual = f"{self._destination.name}_data".encode(errors="replace").decode()
+        names = itertools.chain([usual], (f"{usual}_{number}" for number in itertools.count(1)))
+        return next(name for name in names if not self._used_by_another_model(self._destination.with_name(name)))
+
+    def _used_by_another_model(self, side: Path) -> bool:
+        """Whether the input or a neighbour needs this file, as a renamed or copied graph does."""
+        if self._destination is None or not side.exists():
+            return False
+        models = {_entry(path) for path in (*side.parent.glob("*.onnx"), self._source) if path is not None}
+        models.discard(_entry(self._destination))
+        return any(
+            _entry(side) in (_entry(used), Path(os.path.realpath(used)))
+            for model in models
+            for used in _named_by(model)
+        )
+
+
+def _move_pair(side: Path, side_target: Path, graph: Path, graph_target: Path) -> None:
+    """Weights first, under a name that no graph uses; they are taken back if the graph does not follow."""
+    try:
+        os.replace(side, side_target)
+        os.replace(graph, graph_target)
+    except BaseException:
+        if graph.exists() and not side.exists():
+            side_target.unlink()
+        raise
+
+
+def _named_by(model: Path) -> list[Path]:
+    try:
+        return side_files(model)
+    except InputError:
+        return []
+
+
+def _entry(path: Path) -> Path:
+    """One spelling for a name in a folder. A link stays itself, since renaming onto it replaces only the link."""
+    return Path(os.path.realpath(path.parent), path.name)

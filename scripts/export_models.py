@@ -1,0 +1,122 @@
+"""Export or download the full-size models that benchmark.py times, one subfolder each.
+
+Optimum pins transformers 4 and the dynamo exports use transformers 5, so run it once in each environment:
+
+    pip install -r scripts/requirements-optimum.txt && python scripts/export_models.py optimum
+    pip install -r scripts/requirements-dynamo.txt && python scripts/export_models.py dynamo
+"""
+
+import argparse
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+DEFAULT_FOLDER = Path("benchmark-models")
+
+
+def download_minilm(folder: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    files = ["onnx/model.onnx", "onnx/model_quantized.onnx", "config.json", "tokenizer.json", "tokenizer_config.json"]
+    for file in files:
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), folder / Path(file).name)
+
+
+def export_with_optimum(model_id: str, task: str, folder: Path) -> None:
+    from optimum.exporters.onnx import main_export
+
+    main_export(model_id, folder, task=task, do_validation=False)
+
+
+def export_text_encoder(model_id: str, folder: Path) -> None:
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model_id)
+    tokenizer.save_pretrained(folder)
+    model = AutoModel.from_pretrained(model_id, add_pooling_layer=False).eval()
+    sample = tokenizer(["one short text", "and one that is a little longer"], padding=True, return_tensors="pt")
+    names = ["input_ids", "attention_mask", "token_type_ids"]
+    axes = {0: torch.export.Dim("batch_size"), 1: torch.export.Dim("sequence_length", max=512)}
+    torch.onnx.export(
+        model,
+        kwargs={name: sample[name] for name in names},
+        f=folder / "model.onnx",
+        input_names=names,
+        output_names=["last_hidden_state"],
+        dynamic_shapes=dict.fromkeys(names, axes),
+        external_data=False,
+    )
+
+
+def export_vae_decoder(folder: Path) -> None:
+    """Stable Diffusion's decoder. Its time does not depend on the weights, so they are random."""
+    import torch
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(0)
+    vae = AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+    )
+    torch.onnx.export(
+        torch.nn.Sequential(vae.post_quant_conv, vae.decoder).eval(),
+        (torch.randn(2, 4, 8, 12),),
+        folder / "model.onnx",
+        input_names=["latent_sample"],
+        output_names=["sample"],
+        dynamic_shapes=({0: "batch_size", 2: "height", 3: "width"},),
+        external_data=False,
+    )
+
+
+def optimum(model_id: str, task: str) -> Callable[[Path], None]:
+    return partial(export_with_optimum, model_id, task)
+
+
+RECIPES: dict[str, dict[str, Callable[[Path], None]]] = {
+    "optimum": {
+        "bert-base": optimum("google-bert/bert-base-uncased", "feature-extraction"),
+        "minilm": download_minilm,
+        "smollm2": optimum("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
+        "reranker": optimum("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification"),
+        "vit-base": optimum("google/vit-base-patch16-224", "image-classification"),
+        "distilgpt2": optimum("distilbert/distilgpt2", "text-generation-with-past"),
+        "bart-base": optimum("facebook/bart-base", "text2text-generation-with-past"),
+        "whisper-tiny": optimum("openai/whisper-tiny", "automatic-speech-recognition-with-past"),
+        "t5-small": optimum("google-t5/t5-small", "text2text-generation-with-past"),
+    },
+    "dynamo": {
+        "minilm-dynamo": partial(export_text_encoder, "sentence-transformers/all-MiniLM-L6-v2"),
+        "bert-base-dynamo": partial(export_text_encoder, "google-bert/bert-base-uncased"),
+        "vae": export_vae_decoder,
+    },
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("environment", choices=RECIPES, help="which of the two environments this is")
+    parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER, help="default: %(default)s")
+    parser.add_argument("--only", default="", metavar="REGEX", help="subfolders to make; those that exist are kept")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for name, export in RECIPES[args.environment].items():
+        if not re.search(args.only, name) or (args.folder / name).exists():
+            continue
+        # A subfolder appears whole, so an interrupted export is not taken for a finished one.
+        with tempfile.TemporaryDirectory(dir=args.folder, prefix=".") as scratch:
+            unfinished = Path(scratch) / name
+            unfinished.mkdir()
+            export(unfinished)
+            unfinished.rename(args.folder / name)
+        print(f"wrote {args.folder / name}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,287 @@
+"""What a model's inputs mean: a role for each input, a meaning for each axis, and the kind of model they make."""
+
+import re
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+import onnx_ir as ir
+
+from optimize_model.models.usage import Usage
+
+
+class Kind(StrEnum):
+    ENCODER = "encoder"
+    DECODER = "decoder"
+    WITH_PAST = "with-past"
+    MERGED = "merged"
+    ENCODER_DECODER = "encoder-decoder"
+    IMAGE = "image"
+    AUDIO = "audio"
+    LATENT = "latent"
+    OTHER = "other"
+
+
+class Role(StrEnum):
+    IDS = "ids"
+    MASK = "mask"
+    POSITIONS = "positions"
+    LENGTHS = "lengths"
+    EMBEDDINGS = "embeddings"
+    CONTEXT = "context"  # The encoder's states, which cross-attention reads.
+    PAST = "past"
+    CROSS_PAST = "cross-past"
+    CACHE_BRANCH = "cache-branch"
+    IMAGE = "image"
+    AUDIO = "audio"
+    LATENT = "latent"
+    TIMESTEP = "timestep"
+    OTHER = "other"
+
+
+class Axis(StrEnum):
+    BATCH = "batch"
+    LENGTH = "length"  # New tokens.
+    PAST = "past"
+    TOTAL = "total"  # Past and new tokens.
+    SOURCE = "source"  # The encoder's tokens, as a decoder sees them.
+    FRAMES = "frames"
+    HEIGHT = "height"
+    WIDTH = "width"
+    FREE = "free"
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    role: Role
+    dtype: ir.DataType
+    shape: tuple[int | str | None, ...]
+    """As declared, but for an image's channels, which its first convolution fixes."""
+    axes: tuple[Axis, ...]
+    limit: int | None = None
+    """The rows of the table that this input indexes."""
+    present: str | None = None
+    """The output that a caller feeds back into this cache input."""
+    is_sequence: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    kind: Kind
+    inputs: tuple[Input, ...]
+    """What a caller must feed, so without the inputs that have an initializer."""
+    outputs: tuple[str, ...]
+    max_length: int | None = None
+    """The rows of the position table."""
+    image_size: int | None = None
+    """The side in pixels that the position table and the patch size suggest."""
+    causal: bool = False
+    """Whether some attention may hide later tokens. A hint for verification, not a proof."""
+    window: int | None = None
+    """The narrowest window that some attention may have. A hint for verification, not a proof."""
+    precision: ir.DataType = ir.DataType.FLOAT
+    """The coarsest type that the model rounds activations to; INT8 stands for any quantization."""
+    random: bool = False
+
+    def with_role(self, *roles: Role) -> tuple[Input, ...]:
+        return tuple(spec for spec in self.inputs if spec.role in roles)
+
+    @property
+    def mask_inputs(self) -> tuple[str, ...]:
+        """The inputs that hold only 0 and 1, or false and true."""
+        return tuple(spec.name for spec in self.with_role(Role.MASK))
+
+    @property
+    def presents(self) -> dict[str, str]:
+        """For each cache input, the output that holds its next value."""
+        return {spec.name: spec.present for spec in self.inputs if spec.present}
+
+
+_CACHES = (Role.PAST, Role.CROSS_PAST)
+_QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QuantizeWithOrder"}
+
+
+def read_signature(model: ir.Model) -> Signature:
+    """Reads the signature from the interface and from how the graph uses it. Keeps no reference to the model."""
+    usage = Usage(model)
+    values = {value.name or "": value for value in model.graph.inputs if not value.is_initializer()}
+    outputs = tuple(value.name or "" for value in model.graph.outputs)
+    inputs = [_read_input(value, usage) for value in values.values()]
+    whole = any(spec.role is Role.IDS and spec.name.startswith("decoder_") for spec in inputs)
+    inputs = _pair_caches(_share_axes([replace(spec, axes=_axes(spec, whole)) for spec in inputs]), outputs)
+
+    positions = [values[spec.name] for spec in inputs if spec.role is Role.POSITIONS]
+    causal, window = usage.reach(positions)
+    causal |= any(spec.role is Role.PAST for spec in inputs)
+    convolutions = [usage.first_convolution(values[spec.name]) for spec in inputs if spec.role is Role.IMAGE]
+    patch = next((found[1] for found in convolutions if found), 1)
+    grid = usage.patch_grid() if patch > 1 else None
+    return Signature(
+        kind=_kind(inputs, outputs, whole, causal),
+        inputs=tuple(inputs),
+        outputs=outputs,
+        # Distances, unlike positions, are clipped before their lookup, so their tables bound nothing.
+        max_length=usage.table_rows(positions + usage.counters(), clipped=False),
+        image_size=grid and grid * patch,
+        causal=causal,
+        window=window,
+        precision=_precision(usage, inputs),
+        random=usage.is_random(),
+    )
+
+
+def _read_input(value: ir.Value, usage: Usage) -> Input:
+    name, dtype = value.name or "", value.dtype or ir.DataType.FLOAT
+    declared = [None, None] if value.shape is None else value.shape
+    shape = tuple(dim.value if isinstance(dim, ir.SymbolicDim) else dim for dim in declared)
+    shape = tuple(None if isinstance(dim, int) and dim < 0 else dim for dim in shape)
+    is_sequence = isinstance(value.type, ir.SequenceType) or (
+        isinstance(value.type, ir.OptionalType) and isinstance(value.type.elem_type, ir.SequenceType)
+    )
+    limit = usage.table_rows([value]) if dtype.is_integer() else None
+    if is_sequence:
+        role = Role.OTHER
+    elif dtype.is_floating_point():
+        role = _float_role(value, name.lower(), shape, usage)
+    else:
+        role = _discrete_role(value, name.lower(), len(shape), limit, usage)
+    if role in (Role.IMAGE, Role.LATENT, Role.AUDIO) and len(shape) > 2 and not isinstance(shape[1], int):
+        channels = usage.first_convolution(value)
+        shape = (shape[0], channels[0], *shape[2:]) if channels else shape
+    return Input(name, role, dtype, shape, axes=(), limit=limit, is_sequence=is_sequence)
+
+
+def _discrete_role(value: ir.Value, name: str, rank: int, limit: int | None, usage: Usage) -> Role:
+    is_integer = value.dtype is not None and value.dtype.is_integer()
+    if not is_integer and value.dtype != ir.DataType.BOOL:
+        return Role.OTHER
+    if "use_cache" in name:
+        return Role.CACHE_BRANCH
+    if rank >= 2 and re.search(r"mask(?![a-z])(?!_?(pos|ind|id|len))", name):
+        return Role.MASK
+    if not is_integer:
+        return Role.OTHER
+    if rank and re.search(r"position_?ids|cache_position|^positions", name):
+        return Role.POSITIONS
+    if "timestep" in name:
+        return Role.TIMESTEP
+    if rank == 1 and re.search(r"len(gth)?s?$", name):
+        return Role.LENGTHS
+    if rank >= 2 and (limit or re.search(r"(input|type|segment|token)_ids|tokens$", name)):
+        return Role.IDS
+    return Role.MASK if rank == 2 and usage.is_inverted_or_tested(value) else Role.OTHER
+
+
+def _float_role(value: ir.Value, name: str, shape: tuple[int | str | None, ...], usage: Usage) -> Role:
+    rank = len(shape)
+    if rank >= 3 and re.search(r"past|cache", name):
+        return Role.CROSS_PAST if re.search(r"encoder|cross", name) else Role.PAST
+    if "mask" in name:  # A float mask that is added holds biases, not 0 and 1.
+        return Role.MASK if rank == 2 and not usage.is_added(value) else Role.OTHER
+    if "timestep" in name and rank <= 1:
+        return Role.TIMESTEP
+    if rank == 3 and re.search(r"encoder_(hidden|out)|^context$|^memory$", name):
+        return Role.CONTEXT
+    if rank == 3 and "embeds" in name:
+        return Role.EMBEDDINGS
+    if rank in (2, 3) and re.search(r"input_(features|values)|audio|waveform|speech|(^|_)mel", name):
+        return Role.AUDIO
+    if rank == 4:
+        convolution = usage.first_convolution(value)
+        channels = convolution[0] if convolution else shape[1]
+        if "latent" in name or (name == "sample" and channels not in (1, 3)):
+            return Role.LATENT
+        if convolution or re.search(r"pixel|image|^sample$", name):
+            return Role.IMAGE
+    return Role.OTHER
+
+
+def _axes(spec: Input, whole: bool) -> tuple[Axis, ...]:
+    """The meaning of each axis. In a whole encoder-decoder, the inputs without a prefix feed the encoder."""
+    rank = len(spec.shape)
+    at_source = not spec.name.startswith("decoder_") if whole else "encoder" in spec.name
+    tokens = Axis.SOURCE if at_source else Axis.LENGTH
+    meanings: dict[int, Axis] = {}
+    match spec.role:
+        case Role.IDS | Role.EMBEDDINGS:
+            meanings = {0: Axis.BATCH, 1: tokens}
+        case Role.MASK if rank == 3 and "pixel" in spec.name:
+            meanings = {0: Axis.BATCH, 1: Axis.HEIGHT, 2: Axis.WIDTH}
+        case Role.MASK:
+            meanings = {rank - 2: tokens, 0: Axis.BATCH, rank - 1: Axis.SOURCE if at_source else Axis.TOTAL}
+        case Role.POSITIONS:
+            meanings = {rank - 2: Axis.BATCH, rank - 1: tokens}
+        case Role.CONTEXT:
+            meanings = {0: Axis.BATCH, 1: Axis.SOURCE}
+        case Role.PAST | Role.CROSS_PAST:
+            batch = int(rank == 5)  # Keys and values stacked on the first axis.
+            dynamic = [axis for axis in range(batch + 1, rank) if not isinstance(spec.shape[axis], int)]
+            growing = dynamic[0] if len(dynamic) == 1 else rank - 2
+            meanings = {batch: Axis.BATCH, growing: Axis.PAST if spec.role is Role.PAST else Axis.SOURCE}
+        case Role.IMAGE | Role.LATENT:
+            side = 1 if spec.shape[3] in (1, 3) and spec.shape[1] not in (1, 3, 4) else 2
+            meanings = {0: Axis.BATCH, side: Axis.HEIGHT, side + 1: Axis.WIDTH}
+        case Role.AUDIO:
+            meanings = {0: Axis.BATCH} | {a: Axis.FRAMES for a in range(1, rank) if not isinstance(spec.shape[a], int)}
+        case Role.LENGTHS | Role.TIMESTEP:
+            meanings = {0: Axis.BATCH}
+    return tuple(meanings.get(axis, Axis.FREE) for axis in range(rank))
+
+
+def _share_axes(inputs: list[Input]) -> list[Input]:
+    """Gives an axis without a meaning that of another with the same dimension name."""
+    named = {dim: axis for spec in inputs[::-1] for dim, axis in zip(spec.shape, spec.axes) if axis is not Axis.FREE}
+    known = {axis for spec in inputs for axis in spec.axes}
+
+    def meaning(spec: Input, index: int) -> Axis:
+        dim, axis = spec.shape[index], spec.axes[index]
+        if spec.role is Role.MASK and axis in (Axis.TOTAL, Axis.SOURCE) and Axis.FRAMES in known:
+            return axis if axis is Axis.TOTAL and Axis.LENGTH in known else Axis.FRAMES
+        if axis is not Axis.FREE or isinstance(dim, int):
+            return axis
+        if dim in named and dim is not None:
+            return named[dim]
+        if index == 0 and (dim is None or "batch" in dim.lower()):
+            return Axis.BATCH
+        return Axis.LENGTH if index == 1 and dim is None and Axis.TOTAL in known else axis
+
+    return [replace(spec, axes=tuple(meaning(spec, index) for index in range(len(spec.shape)))) for spec in inputs]
+
+
+def _pair_caches(inputs: list[Input], outputs: tuple[str, ...]) -> list[Input]:
+    """Pairs by name, and by order where the names do not correspond but the counts do."""
+    caches = [spec.name for spec in inputs if spec.role in _CACHES]
+    presents = [name for name in outputs if re.search(r"present|cache|past", name.lower())]
+
+    def stem(name: str) -> str:
+        return re.sub(r"(past|present)(_key_values?)?", "", name)
+
+    by_stem = {stem(name): name for name in presents}
+    pairs = {name: by_stem[stem(name)] for name in caches if stem(name) in by_stem}
+    if not pairs and len(caches) == len(presents):
+        pairs = dict(zip(caches, presents))
+    return [replace(spec, present=pairs.get(spec.name)) for spec in inputs]
+
+
+def _kind(inputs: list[Input], outputs: tuple[str, ...], whole: bool, causal: bool) -> Kind:
+    roles = {spec.role for spec in inputs}
+    if Role.CACHE_BRANCH in roles:
+        return Kind.MERGED
+    if roles & set(_CACHES):
+        return Kind.WITH_PAST
+    if whole:
+        return Kind.ENCODER_DECODER
+    for role, kind in ((Role.LATENT, Kind.LATENT), (Role.IMAGE, Kind.IMAGE), (Role.AUDIO, Kind.AUDIO)):
+        if role in roles:
+            return kind
+    if not roles & {Role.IDS, Role.EMBEDDINGS, Role.MASK}:
+        return Kind.OTHER
+    generates = any(name.startswith("present") or (causal and name == "logits") for name in outputs)
+    return Kind.DECODER if generates or Role.CONTEXT in roles else Kind.ENCODER
+
+
+def _precision(usage: Usage, inputs: list[Input]) -> ir.DataType:
+    if any(node.op_type in _QUANTIZERS or node.attributes.get_int("accuracy_level") == 4 for node in usage.nodes):
+        return ir.DataType.INT8
+    types = usage.element_types() | {spec.dtype for spec in inputs}
+    return next((half for half in (ir.DataType.BFLOAT16, ir.DataType.FLOAT16) if half in types), ir.DataType.FLOAT)

@@ -1,0 +1,84 @@
+"""Compares outputs, and keeps the tally of one verification."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from optimize_model.verify.result import Mismatch
+
+TOLERANCES = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 8e-2, ir.DataType.INT8: 8e-2}
+
+# Larger magnitudes stand for "masked". As the scale of an output they would hide every other difference.
+_SENTINEL = 1e30
+
+
+class Tally:
+    """Raises Mismatch at the first output that differs too much."""
+
+    def __init__(self, tolerance: float, exact_labels: bool = True) -> None:
+        self._tolerance = tolerance
+        self._exact_labels = exact_labels
+        self._labels: Counter[str] = Counter()
+        self._wrong_labels: Counter[str] = Counter()
+        self.largest: float | None = None
+        """None until some element has been compared."""
+
+    def compare(self, name: str, want: Any, got: Any, covered: np.ndarray | None = None) -> None:
+        """`covered` marks the elements to compare. The others only have to be finite where the original is."""
+        if isinstance(want, dict) and isinstance(got, dict) and list(want) == list(got):
+            want, got = np.array(list(want.values())), np.array(list(got.values()))
+        if isinstance(want, list) and isinstance(got, list) and len(want) == len(got):
+            for pair in zip(want, got):
+                self.compare(name, *pair)
+        elif isinstance(want, np.ndarray) and isinstance(got, np.ndarray):
+            if want.shape != got.shape:
+                raise Mismatch(f"output {name!r} has shape {got.shape}, not {want.shape}")
+            keep = np.broadcast_to(True if covered is None else covered, want.shape)
+            if want.dtype.kind in "biuOUS":
+                self._compare_labels(name, want[keep], got[keep])
+            else:
+                self._compare_numbers(name, _widened(want), _widened(got), keep)
+        elif want is not None or got is not None:
+            raise Mismatch(f"output {name!r} holds other items than the original's")
+
+    def finish(self) -> None:
+        for name, wrong in self._wrong_labels.items():
+            if wrong > self._tolerance * self._labels[name]:
+                raise Mismatch(f"output {name!r} differs in {wrong} of {self._labels[name]} elements over all samples")
+
+    def _compare_labels(self, name: str, want: np.ndarray, got: np.ndarray) -> None:
+        wrong = int(np.count_nonzero(want != got))
+        if wrong and self._exact_labels:
+            raise Mismatch(f"output {name!r} differs in {wrong} of {want.size} elements")
+        self._labels[name] += want.size
+        self._wrong_labels[name] += wrong
+        if want.size:
+            self.largest = self.largest or 0.0
+
+    def _compare_numbers(self, name: str, want: np.ndarray, got: np.ndarray, keep: np.ndarray) -> None:
+        ordinary = np.abs(want) < _SENTINEL
+        if (ordinary & ~np.isfinite(got)).any():
+            raise Mismatch(f"output {name!r} is not finite where the original is")
+        extreme = keep & ~ordinary & ~np.isnan(want)
+        if extreme.any() and not self._same_extremes(want[extreme], got[extreme]):
+            raise Mismatch(f"output {name!r} differs where the original is infinite or nearly so")
+        keep = keep & ordinary
+        if not keep.all():
+            want, got = want[keep], got[keep]
+        if want.size:
+            difference = float(np.abs(want - got).max()) / (float(np.abs(want).max()) or 1.0)
+            self.largest = max(self.largest or 0.0, difference)
+            if difference > self._tolerance:
+                raise Mismatch(f"output {name!r} differs by {difference:.1e} (tolerance {self._tolerance:.0e})")
+
+    def _same_extremes(self, want: np.ndarray, got: np.ndarray) -> bool:
+        if not self._exact_labels:  # In float16 the lowest value is far smaller.
+            return bool((np.sign(want) * got > 1e4).all())
+        with np.errstate(all="ignore"):
+            return bool(np.isclose(got, want, rtol=self._tolerance, atol=0).all())
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.itemsize >= 4 else array.astype(np.float32)

@@ -1,0 +1,212 @@
+"""Records the original's outputs once, and checks candidates against them with one model in memory at a time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import onnx
+
+from optimize_model.models.samples import Sample, sample_sets
+from optimize_model.models.signature import Axis, Signature
+from optimize_model.verify.difference import TOLERANCES, Tally
+from optimize_model.verify.positions import Layout, covered, read_layouts
+from optimize_model.verify.resized import Run, resized_runs
+from optimize_model.verify.result import Comparison, Mismatch, Verification
+from optimize_model.verify.runtime import Outputs, Refused, RuntimeMissing, Session, TimedOut
+from optimize_model.verify.user_inputs import read_arrays, run_user_sample
+
+_REPEATS = 3
+_FLOAT16 = ("tensor(float)", "tensor(float16)")
+_INT32 = ("tensor(int64)", "tensor(int32)")
+
+
+def verify(
+    original: Path | onnx.ModelProto,
+    optimized: Path | onnx.ModelProto,
+    signature: Signature,
+    comparison: Comparison,
+    *,
+    user_inputs: Path | None = None,
+    target: str = "cpu",
+) -> Verification:
+    """Compares the two models. Raises only InputError, for unusable `user_inputs`."""
+    return Reference.record(original, signature, comparison, user_inputs=user_inputs, target=target).check(optimized)
+
+
+@dataclass(frozen=True)
+class _Random:
+    """An output that changes from run to run of the original, and its shape if at least that stays."""
+
+    shape: tuple[int, ...] | None
+
+
+@dataclass
+class Reference:
+    """The samples that the original accepts, and its outputs for them."""
+
+    signature: Signature
+    comparison: Comparison
+    target: str
+    runs: list[Run] = field(default_factory=list)
+    obstacle: str = ""
+    """Why there are no runs."""
+    _inputs: dict[str, tuple[str, list[Any]]] | None = None
+    _outputs: dict[str, str] = field(default_factory=dict)
+    _layouts: dict[str, Layout] = field(default_factory=dict)
+
+    @classmethod
+    def record(
+        cls,
+        original: Path | onnx.ModelProto,
+        signature: Signature,
+        comparison: Comparison,
+        *,
+        user_inputs: Path | None = None,
+        target: str = "cpu",
+    ) -> Self:
+        arrays = read_arrays(user_inputs) if user_inputs else {}
+        try:
+            session = Session(original, target)
+        except RuntimeMissing as missing:
+            return cls(signature, comparison, target, obstacle=str(missing))
+        except Refused as refusal:
+            return cls(signature, comparison, target, obstacle=f"ONNX Runtime does not load the original: {refusal}")
+        own = [run_user_sample(user_inputs, arrays, session)] if user_inputs else []
+        generated, obstacle = accepted_runs(session, signature, comparison)
+        layouts = (
+            read_layouts(signature, [(s.feeds, outputs) for s, outputs in generated + own]) if generated + own else {}
+        )
+        if signature.random:  # Apart, since the user's sample may turn the noise off.
+            generated, own = _mark_random(session, generated), _mark_random(session, own)
+        return cls(signature, comparison, target, generated + own, obstacle, session.inputs, session.outputs, layouts)
+
+    def check(self, candidate: Path | onnx.ModelProto) -> Verification:
+        if self._inputs is None:
+            return Verification("unverified", self.obstacle)
+        try:
+            session = Session(candidate, self.target)
+        except Refused as refusal:
+            return Verification("failed", f"the result does not load: {refusal}")
+        lossy = self.comparison.tolerance
+        tally = Tally(TOLERANCES[self.signature.precision] if lossy is None else lossy, exact_labels=lossy is None)
+        samples = 0
+        try:
+            freed = self._check_interface(session, self._inputs)
+            runs = list(self.runs)
+            if freed and not self.signature.random:
+                runs += resized_runs(self.signature, self.runs, self._layouts, freed, self.comparison.length_multiple)
+            for (sample, expected), (_, actual) in zip(runs, session.replay(sample for sample, _ in runs)):
+                if isinstance(actual, Refused):
+                    raise Mismatch(f"the result does not run on {sample.label}: {actual}")
+                samples += 1
+                self._compare(sample, expected, actual, tally)
+            tally.finish()
+        except Mismatch as mismatch:
+            return Verification("failed", str(mismatch), samples, tally.largest, session.where if samples else "")
+        if not samples:
+            return Verification("unverified", self.obstacle)
+        doubt = self._doubt(tally)
+        return Verification("unverified" if doubt else "passed", doubt, samples, tally.largest, session.where)
+
+    def _check_interface(self, session: Session, inputs: dict[str, tuple[str, list[Any]]]) -> set[Axis]:
+        """Returns the axes that the original fixes and the candidate does not."""
+        narrowings = {_INT32} if self.comparison.tolerance is None else {_INT32, _FLOAT16}
+        for side, before, after, allowed in (
+            (
+                "input",
+                {n: t for n, (t, _) in inputs.items()},
+                {n: t for n, (t, _) in session.inputs.items()},
+                narrowings,
+            ),
+            ("output", self._outputs, session.outputs, narrowings - {_INT32}),
+        ):
+            if list(before) != list(after):
+                changed = sorted(set(before) ^ set(after))
+                raise Mismatch(f"the {side}s changed: {repr(changed[0]) if changed else 'their order'} differs")
+            for name in before:
+                if before[name] != after[name] and (before[name], after[name]) not in allowed:
+                    raise Mismatch(f"{side} {name!r} changed from {before[name]} to {after[name]}")
+        freed = set()
+        axes = {spec.name: dict(enumerate(spec.axes)) for spec in self.signature.inputs}
+        for name, (_, old) in inputs.items():
+            new = session.inputs[name][1]
+            changes = [index for index, dims in enumerate(zip(old, new)) if dims[0] != dims[1]]
+            if len(old) != len(new) or any(not isinstance(old[i], int) or isinstance(new[i], int) for i in changes):
+                raise Mismatch(f"input {name!r} changed its shape from {old} to {new}")
+            freed |= {axes.get(name, {}).get(index, Axis.FREE) for index in changes}
+        return freed
+
+    def _compare(self, sample: Sample, expected: Outputs, actual: Outputs, tally: Tally) -> None:
+        try:
+            for name, want in expected.items():
+                got, layout = actual[name], self._layouts[name]
+                if isinstance(want, _Random):
+                    if want.shape not in (None, getattr(got, "shape", None)):
+                        raise Mismatch(f"output {name!r} has shape {got.shape}, not {want.shape}")
+                elif isinstance(want, np.ndarray) and isinstance(got, np.ndarray):
+                    if self.comparison.last_token_logits and want.ndim == got.ndim == 3 and got.shape[1] == 1:
+                        want = want[:, -1:]
+                    kept = covered(self.signature, sample.feeds, layout, want.shape, self.comparison.padding_zeroed)
+                    tally.compare(name, want, got, kept)
+                else:
+                    tally.compare(name, want, got)
+        except Mismatch as mismatch:
+            raise Mismatch(f"{mismatch} on {sample.label}") from None
+
+    def _doubt(self, tally: Tally) -> str:
+        """Why a check that found no difference still does not show that the results are the same."""
+        random = [name for name in self._outputs if all(isinstance(out[name], _Random) for _, out in self.runs)]
+        if random:
+            compared = "the result runs" if tally.largest is None else "the other outputs agree"
+            return f"the model is random: output {random[0]!r} differs between runs of the original; {compared}"
+        if tally.largest is None:
+            return "the original's outputs are empty or not finite on every sample; pass --sample-inputs"
+        return ""
+
+
+def accepted_runs(session: Session, signature: Signature, comparison: Comparison) -> tuple[list[Run], str]:
+    """The generated samples that the model accepts, or the reason why there are none."""
+    runs: list[Run] = []
+    refusals: list[Refused] = []
+    for samples in sample_sets(
+        signature, right_padding_only=comparison.right_padding_only, length_multiple=comparison.length_multiple
+    ):
+        for sample, outcome in session.replay(samples):
+            if isinstance(outcome, TimedOut):
+                return runs, f"the original does not finish on generated inputs ({outcome}); pass --sample-inputs"
+            if isinstance(outcome, Refused):
+                refusals.append(outcome)
+            else:
+                runs.append((sample, outcome))
+        if runs:
+            return runs, ""
+    if not refusals:
+        return [], "the declared inputs are too large to generate; pass --sample-inputs"
+    return [], f"the original accepts no generated input ({refusals[0]}); pass --sample-inputs"
+
+
+def _mark_random(session: Session, runs: list[Run]) -> list[Run]:
+    """Replaces the outputs that do not repeat. One that repeats on some sample may do so by chance, so all go."""
+    values: set[str] = set()
+    shapes: set[str] = set()
+    for _ in range(_REPEATS):
+        for (_, first), (_, again) in zip(runs, session.replay(sample for sample, _ in runs)):
+            if isinstance(again, Refused):
+                values = shapes = set(first)
+                break
+            values |= set(_differing(first, again))
+            shapes |= {name for name in first if getattr(first[name], "shape", 0) != getattr(again[name], "shape", 1)}
+    return [
+        (sample, outputs | {name: _Random(None if name in shapes else outputs[name].shape) for name in values})
+        for sample, outputs in runs
+    ]
+
+
+def _differing(first: Outputs, again: Outputs) -> Iterable[str]:
+    for name in first:
+        try:
+            Tally(tolerance=1e-6).compare(name, first[name], again[name])
+        except Mismatch:
+            yield name

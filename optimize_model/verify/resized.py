@@ -1,0 +1,49 @@
+"""Samples at sizes that a fixed-shape original cannot run, with the outputs that follow from those it can."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from optimize_model.models.samples import Sample
+from optimize_model.models.signature import Axis, Signature
+from optimize_model.verify.positions import Layout, axis_sizes, real_tokens
+from optimize_model.verify.runtime import Outputs
+
+Run = tuple[Sample, Outputs]
+
+
+def resized_runs(
+    signature: Signature, runs: Sequence[Run], layouts: dict[str, Layout], freed: set[Axis], length_multiple: int
+) -> Iterator[Run]:
+    """Rows of a batch are independent, and a shorter sequence gives what the right-padded one gives."""
+    for sample, outputs in runs:
+        sizes = axis_sizes(signature, sample.feeds)
+        if sample.fed_back or sizes.get(Axis.PAST):
+            continue
+        if Axis.BATCH in freed and (batch := sizes[Axis.BATCH]):
+            for rows in ([batch - 1], [*range(batch)[::-1], 0]):
+                if len(rows) != batch:
+                    yield _select(signature, (sample, outputs), layouts, {Axis.BATCH}, rows)
+        real = real_tokens(signature, sample.feeds)
+        if freed & {Axis.LENGTH, Axis.TOTAL} and real is not None and real.any():
+            length = int(np.flatnonzero(real.any(axis=0))[-1]) + 1
+            length += -length % length_multiple
+            if length < real.shape[1]:
+                yield _select(signature, (sample, outputs), layouts, {Axis.LENGTH, Axis.TOTAL}, list(range(length)))
+
+
+def _select(signature: Signature, run: Run, layouts: dict[str, Layout], axes: set[Axis], indices: list[int]) -> Run:
+    sample, outputs = run
+    full = max(size for axis, size in axis_sizes(signature, sample.feeds).items() if axis in axes)
+    feeds = dict(sample.feeds)
+    for spec in signature.inputs:
+        for index, axis in enumerate(spec.axes):
+            if axis in axes and feeds[spec.name].shape[index] == full:
+                feeds[spec.name] = feeds[spec.name].take(indices, index)
+    expected = dict(outputs)
+    for name, layout in layouts.items():
+        along = layout.batch_axis if Axis.BATCH in axes else None if layout.at_source else layout.token_axis
+        if along is not None and outputs[name].shape[along] == full:
+            expected[name] = outputs[name].take(indices, along)
+    what = "batch" if Axis.BATCH in axes else "length"
+    return Sample(f"{sample.label}, resized to {what} {len(indices)}", feeds), expected

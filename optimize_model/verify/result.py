@@ -1,0 +1,35 @@
+"""What a verification is asked, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How the lossy flags weaken the promise. The default is the full promise."""
+
+    tolerance: float | None = None
+    """Replaces the tolerance of the original's precision. Also lets float inputs and outputs become float16."""
+    right_padding_only: bool = False
+    padding_zeroed: bool = False
+    """Per-token outputs are compared at real tokens only."""
+    last_token_logits: bool = False
+    """A per-token output that shrank to one position is compared with the original's last position."""
+    length_multiple: int = 1
+
+
+@dataclass(frozen=True)
+class Verification:
+    status: Literal["passed", "failed", "unverified"]
+    reason: str = ""
+    """One line; empty when passed."""
+    samples: int = 0
+    """The samples that both models ran."""
+    largest_difference: float | None = None
+    """Relative to the output's largest magnitude; None when no numbers were compared."""
+    where: str = ""
+    """Where the optimized model ran; empty when it did not."""
+
+
+class Mismatch(Exception):
+    """The optimized model breaks the promise. The message says how."""

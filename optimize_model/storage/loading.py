@@ -10,7 +10,7 @@ import onnx_ir as ir
 from optimize_model.errors import InputError
 from optimize_model.storage.inlining import inline_functions
 from optimize_model.storage.limits import MAX_NODES
-from optimize_model.storage.parsing import TOO_DEEP, Skeleton, parse, reading
+from optimize_model.storage.parsing import TOO_DEEP, Skeleton, external_entries, parse, reading
 from optimize_model.storage.structure import TOO_MANY_NODES, check_and_sort, check_limits
 from optimize_model.storage.tensors import TensorReader
 from optimize_model.storage.traversal import replace_tensors
@@ -38,9 +38,9 @@ def _build(proto: onnx.ModelProto, skeleton: Skeleton | None) -> ir.Model:
     _check_outline(proto)
     try:
         model = ir.serde.deserialize_model(proto)
-        for owner in (model, *model.functions.values()):
-            if "ai.onnx" in owner.opset_imports:
-                owner.opset_imports.setdefault("", owner.opset_imports.pop("ai.onnx"))
+        for opsets in (model.opset_imports, *(function.opset_imports for function in model.functions.values())):
+            if "ai.onnx" in opsets:
+                opsets.setdefault("", opsets.pop("ai.onnx"))
         check_limits(model)
         check_and_sort(model.graph)
         for function in model.functions.values():
@@ -61,6 +61,10 @@ def _check_outline(proto: onnx.ModelProto) -> None:
         raise InputError("it has sparse weights, which are not supported; export it with dense ones")
     if len(proto.graph.node) > MAX_NODES:
         raise InputError(TOO_MANY_NODES)
+    for key, _ in external_entries(proto):
+        # onnx would skip a damaged "offset", and the tensor would get another's bytes.
+        if key not in ("location", "offset", "length", "checksum", "basepath"):
+            raise InputError(f"it describes external data by the unknown key {key!r}; export it again")
 
 
 def _explain(error: BaseException) -> str:

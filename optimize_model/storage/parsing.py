@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import stat
 import struct
@@ -79,18 +80,16 @@ def side_files(path: str | os.PathLike[str]) -> list[Path]:
     """The external-data files that a model names, present or not."""
     path = Path(path)
     with reading(repr(str(path))):
-        model = parse(path).proto
-        tensors = [*_tensors_in(model.graph.node), *model.graph.initializer]
-        for function in model.functions:
-            tensors += _tensors_in(function.node)
-        locations = {
-            entry.value
-            for tensor in tensors
-            if tensor.data_location == onnx.TensorProto.EXTERNAL
-            for entry in tensor.external_data
-            if entry.key == "location"
-        }
+        locations = {value for key, value in external_entries(parse(path).proto) if key == "location"}
         return sorted({side_path(path, location) for location in locations})
+
+
+def external_entries(model: onnx.ModelProto) -> Iterator[tuple[str, str]]:
+    """The keys and values by which tensors point at their external data."""
+    bodies = (_tensors_in(body.node, 0) for body in (model.graph, *model.functions))
+    for tensor in itertools.chain(model.graph.initializer, *bodies):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            yield from ((entry.key, entry.value) for entry in tensor.external_data)
 
 
 def stored_size(path: str | os.PathLike[str]) -> int:
@@ -166,7 +165,9 @@ def _strict_model_class() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(onnx.ModelProto.DESCRIPTOR.full_name))
 
 
-def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+def _tensors_in(nodes: Iterable[onnx.NodeProto], depth: int) -> Iterator[onnx.TensorProto]:
+    if depth > MAX_SUBGRAPH_DEPTH:
+        raise InputError(TOO_DEEP)
     for node in nodes:
         for attribute in node.attribute:
             kind = attribute.type
@@ -175,4 +176,4 @@ def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
             elif kind in (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS):
                 for graph in (attribute.g, *attribute.graphs):
                     yield from graph.initializer
-                    yield from _tensors_in(graph.node)
+                    yield from _tensors_in(graph.node, depth + 1)

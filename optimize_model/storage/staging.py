@@ -63,16 +63,20 @@ class Staged:
                     flush_to_disk(file)
             if self._side is None:
                 os.replace(self.path, destination)
-            elif (side := destination.with_name(self._side.name)) in old_sides:
+            elif (side := destination.with_name(self._side.name)).is_file() and destination.exists():
                 self._commit_over_weights(self._side, side, destination)
-                old_sides.remove(side)
             else:
                 _move_pair(self._side, side, self.path, destination)
         self.path = destination
-        with contextlib.suppress(OSError):
-            for old in old_sides:
-                named_after_model = old.parent == destination.parent and old.name.startswith(destination.name)
-                if named_after_model and old != destination and not self._used_by_another_model(old):
+        self._remove_stale(old_sides)
+
+    def _remove_stale(self, old_sides: list[Path]) -> None:
+        """Side files that were named after the replaced model go with it."""
+        in_use = [self.path, *side_files(self.path)] if old_sides else []
+        for old in old_sides:
+            with contextlib.suppress(OSError):
+                named_after_model = old.parent == self.path.parent and old.name.startswith(self.path.name)
+                if named_after_model and not any(map(old.samefile, in_use)) and not self._used_by_another_model(old):
                     old.unlink()
 
     def _commit_over_weights(self, staged_side: Path, side: Path, destination: Path) -> None:

@@ -25,7 +25,7 @@ class TensorReader:
         self._side_files: dict[str, MappedFile] = {}
 
     def __call__(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        dtype, shape = tensor.dtype, tensor.shape.numpy()
+        dtype, shape = tensor.dtype, tuple(tensor.shape.numpy())
         if dtype == ir.DataType.UNDEFINED or len(shape) > _MAX_RANK or any(size < 0 for size in shape):
             raise InputError(f"tensor {tensor.name!r} has an invalid type or shape; export the model again")
         if isinstance(tensor, ir.StringTensor):
@@ -46,7 +46,7 @@ class TensorReader:
         else:
             content = _decode(tensor, size)
         return ir.Tensor(
-            content, dtype, name=tensor.name, doc_string=tensor.doc_string, metadata_props=tensor.metadata_props
+            content, dtype, name=tensor.name, doc_string=tensor.doc_string, metadata_props=dict(tensor.metadata_props)
         )
 
     def _find_external(self, tensor: ir.ExternalTensor, size: int) -> tuple[MappedFile, int]:

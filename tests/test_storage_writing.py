@@ -192,6 +192,7 @@ for external in (True, False):
         fingerprint(old)
         if number % 2:
             value.const_value = ir.LazyTensor(lambda old=old: ir.Tensor(-old.numpy()), old.dtype, old.shape)
+    path = path.with_name(f"{external}.onnx")
     with stage(model, path, external_data=external) as staged:
         staged.commit()
 print(peak() - before)
@@ -204,4 +205,4 @@ def test_80_mib_of_weights_pass_through_in_a_fraction_of_that(tmp_path):
     path = write(with_weights(ir.Tensor(weight) for _ in range(40)), tmp_path / "m.onnx")
     growth = subprocess.run([sys.executable, "-c", MEASURE_COPY, path], capture_output=True, check=True).stdout
     assert int(growth) < 30
-    path.unlink()
+    shutil.rmtree(tmp_path)

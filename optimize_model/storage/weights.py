@@ -85,7 +85,7 @@ def release(tensor: ir.TensorProtocol) -> None:
 
 def fingerprint(tensor: ir.TensorProtocol) -> bytes:
     """A hash of the element type, the shape and the contents, however the tensor is stored."""
-    digest = hashlib.sha256(f"{tensor.dtype.value}{tensor.shape.numpy()}".encode())
+    digest = hashlib.blake2b(f"{tensor.dtype.value}{tensor.shape.numpy()}".encode(), digest_size=32)
     if tensor.dtype == ir.DataType.STRING:
         digest.update(repr(tensor.numpy().tolist()).encode())
     else:

@@ -57,7 +57,7 @@ def parse(path: Path) -> Skeleton:
     marker = os.urandom(16)  # random, so that no file can contain it
 
     def stand_in(start: int, end: int) -> list[wire.Piece]:
-        file.drop_pages(start, end)
+        file.drop_pages(0, end)  # reading a header maps the weights around it too
         return wire.raw_data_field(marker + _RANGE.pack(start, end))
 
     _refuse_other_formats(content[:64])

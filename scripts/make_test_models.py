@@ -44,8 +44,8 @@ SURVEY = {
     "torchscript-eager-op14": "bert_lora torch_mha",
     "torchscript-sdpa-op17": "torch_encoder torch_mha wav2vec2",
     "dynamo-eager-op18": "bloom codegen convbert deberta_v2 gemma gptj olmo2 roformer torch_mha",
-    "dynamo-eager-op20": "falcon_alibi gpt_neo marian mpt mt5 stablelm",
-    "dynamo-sdpa-op18": "beit bert_lora camembert falcon mobilebert opt pegasus",
+    "dynamo-eager-op20": "beit gpt_neo marian mt5 stablelm",
+    "dynamo-sdpa-op18": "bert_lora camembert falcon mobilebert opt pegasus",
     "dynamo-sdpa-op20": "bert_fp16 clip_vision cohere electra gemma3_text gpt_bigcode m2m100 mistral nomic_bert phi "
     "siglip_vision torch_encoder wav2vec2",
     "dynamo-sdpa-op23": "deit granite mbart qwen2 torch_mha xlm_roberta",

@@ -56,7 +56,7 @@ def tokens(past: int = 0) -> dict[str, tuple[Tensor, dict[int, str]]]:
 
 def decoder_interface(model: Any) -> Interface:
     inputs = tokens(PAST)
-    if model.config.model_type not in ("bloom", "mpt"):  # ALiBi needs no positions
+    if model.config.model_type != "bloom":  # ALiBi needs no positions
         inputs["position_ids"] = (torch.arange(PAST, PAST + LENGTH).repeat(BATCH, 1), TOKEN_AXES)
     past = model(torch.randint(3, 90, (BATCH, PAST)), use_cache=True).past_key_values.layers[0].keys
     for name in CACHE_NAMES:
@@ -105,11 +105,11 @@ def export_with_torch(name: str, attention: str, opset: int, folder: Path, *, dy
     torch.backends.mha.set_fastpath_enabled(False)  # its fused kernel cannot be exported
     interface = interface_of(name, attention)
     samples, axes = zip(*interface.inputs.values())
-    shapes: dict[str, Any] = (
-        {"dynamic_shapes": (axes,), "external_data": False, "verbose": False}
-        if dynamo
-        else {"dynamic_axes": dict(zip(interface.inputs, axes))}
-    )
+    options: dict[str, Any] = {}
+    if dynamo:
+        options = {"dynamic_shapes": (axes,), "external_data": False, "verbose": False}
+    elif not any(isinstance(module, nn.MultiheadAttention) for module in interface.model.modules()):
+        options = {"dynamic_axes": dict(zip(interface.inputs, axes))}  # tracing that module bakes the length in
     torch.onnx.export(
         Positional(interface).eval(),
         samples,
@@ -118,7 +118,7 @@ def export_with_torch(name: str, attention: str, opset: int, folder: Path, *, dy
         output_names=interface.outputs,
         opset_version=opset,
         dynamo=dynamo,
-        **shapes,
+        **options,
     )
 
 

@@ -1,0 +1,206 @@
+"""Time full-size models before and after optimize-model, beside ONNX Runtime's optimizer and onnxscript.
+
+All run in one process, in interleaved rounds, on 2 threads, with the runtime's own optimizations on. A figure is
+the median over the rounds of the original's time divided by the output's. An output that is wrong is not timed.
+
+The models come from export_models.py. The peers need onnxscript and torch, and --chart needs matplotlib. Their
+outputs are kept in FOLDER/peers; ours are made afresh on every run. Exits 1 if one of ours is unusable.
+"""
+
+import argparse
+import json
+import platform
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+from benchmark_report import Outcome, Row, draw_chart, markdown_table
+from contenders import ONNXSCRIPT, ORT_TOOL, OURS, Disqualified, make_ours, make_with_onnxscript, make_with_ort_tool
+from export_models import DEFAULT_FOLDER, RECIPES
+from workloads import WORKLOADS, Feeds, Workload, accepted
+
+THREADS = 2
+TURN_SECONDS = 0.15  # a fast model runs several times in a turn
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+ORIGINAL, PUBLISHED = "original", "published int8 file"
+
+# The largest difference, relative to the output's largest magnitude. The one for int8 only tells a broken model
+# from a quantized one; --json has the figure measured.
+EXACT_TOLERANCE, FLOAT16_TOLERANCE, INT8_TOLERANCE = 2e-4, 0.03, 0.5
+
+Run = Callable[[], list[np.ndarray]]
+
+
+def open_session(path: Path, target: str) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    options.log_severity_level = 4
+    # Threads spin within a run, as they do for users, but not after it: they would take the next session's cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = ort.InferenceSession(path, options, providers=[PROVIDERS[target]], enable_fallback=False)
+    if session.get_providers()[0] != PROVIDERS[target]:
+        sys.exit("error: --target cuda needs a GPU, and ONNX Runtime could not start its CUDA provider")
+    return session
+
+
+def load_and_run(path: Path, target: str, feeds: Feeds) -> tuple[Run, list[np.ndarray]]:
+    fault = "does not load"
+    try:
+        session = open_session(path, target)
+        fault = "does not run"
+        run = partial(session.run, None, accepted(session, feeds))
+        return run, run()
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise Disqualified(fault, str(error).strip()) from error
+
+
+def promised(workload: Workload, feeds: Feeds, outputs: list[np.ndarray]) -> list[np.ndarray]:
+    """The part of the outputs that the workload's flags leave as it was."""
+    first, *rest = outputs
+    if "--remove-padding" in workload.flags:
+        first = first[feeds["attention_mask"] == 1]
+    if "--last-token-logits" in workload.flags:
+        first = first[:, -1:]
+    return [first, *rest]
+
+
+def largest_difference(expected: list[np.ndarray], actual: list[np.ndarray], tolerance: float) -> float:
+    if [array.shape for array in expected] != [array.shape for array in actual]:
+        raise Disqualified("wrong", "the outputs have other shapes")
+    differences = [np.abs(a - b).max() / np.abs(a).max() for a, b in zip(expected, actual) if a.any()]
+    if not (difference := float(np.max(differences))) <= tolerance:
+        raise Disqualified("wrong", f"differs by {difference:.1e} of the output's largest magnitude")
+    return difference
+
+
+def seconds(run: Run) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def time_interleaved(runs: dict[str, Run], rounds: int) -> dict[str, np.ndarray]:
+    warm_up = {name: seconds(run) for name, run in runs.items()}
+    calls = max(1, round(TURN_SECONDS / warm_up[ORIGINAL]))
+    times = {name: np.empty(rounds) for name in runs}
+    shuffle = np.random.default_rng(0).permutation
+    for index in range(rounds):
+        for name in shuffle(list(runs)):  # so that none always follows the same rival
+            times[name][index] = np.median([seconds(runs[name]) for _ in range(calls)])
+    return times
+
+
+def peers(workload: Workload, folder: Path, target: str) -> dict[str, Callable[[], Path]]:
+    makers: dict[str, Callable[[], Path]] = {ORT_TOOL: partial(make_with_ort_tool, workload.model, folder, target)}
+    if target == "cpu":
+        makers[ONNXSCRIPT] = partial(make_with_onnxscript, workload.model, folder)
+    if workload.published:
+        makers[PUBLISHED] = lambda: folder / workload.published
+    return makers
+
+
+def measure(workload: Workload, makers: dict[str, Callable[[], Path]], args: argparse.Namespace) -> Row:
+    original = args.folder / workload.model.file
+    feeds = workload.feeds(original)
+    runs, outcomes = {}, {}
+    try:
+        runs[ORIGINAL], outputs = load_and_run(original, args.target, feeds)
+    except Disqualified as failure:
+        sys.exit(f"error: {original} {failure.args[0]} on {args.target}: {failure.args[1]}")
+    expected = promised(workload, feeds, outputs)
+    for name, make in makers.items():
+        tolerance = FLOAT16_TOLERANCE if args.target == "cuda" else EXACT_TOLERANCE
+        if workload.quantized and name in (OURS, PUBLISHED):
+            tolerance = INT8_TOLERANCE
+        try:
+            run, outputs = load_and_run(make(), args.target, feeds)
+            difference = largest_difference(expected, promised(workload, feeds, outputs), tolerance)
+            runs[name], outcomes[name] = run, Outcome(difference=difference)
+        except Disqualified as failure:
+            outcomes[name] = Outcome(fault=failure.args[0], cause=failure.args[1])
+    times = time_interleaved(runs, args.rounds)
+    for name, outcome in outcomes.items():
+        if name in times:
+            low, outcome.speedup, high = np.percentile(times[ORIGINAL] / times[name], [25, 50, 75]).tolist()
+            outcome.quartiles, outcome.milliseconds = (low, high), 1000 * float(np.median(times[name]))
+    return Row(workload.label, 1000 * float(np.median(times[ORIGINAL])), outcomes)
+
+
+def show_progress(row: Row) -> None:
+    print(f"{row.workload}: {row.original_milliseconds:.1f} ms", file=sys.stderr)
+    for name, outcome in row.outcomes.items():
+        result = f"{outcome.fault}: {outcome.cause[-200:]}"
+        if outcome.quartiles:
+            low, high = outcome.quartiles
+            result = f"{outcome.speedup:.2f}x (quartiles {low:.2f}-{high:.2f}), differs by {outcome.difference:.1e}"
+        print(f"  {name}: {result}", file=sys.stderr)
+
+
+def check_models(workloads: list[Workload], folder: Path) -> None:
+    missing = {Path(w.model.file).parent.name for w in workloads if not (folder / w.model.file).exists()}
+    commands = [
+        f"  pip install -r scripts/requirements-{environment}.txt && "
+        f"python scripts/export_models.py {environment} {folder} --only '^({'|'.join(names)})$'"
+        for environment, recipes in RECIPES.items()
+        if (names := sorted(missing & recipes.keys()))
+    ]
+    if commands:
+        sys.exit("\n".join([f"error: {folder} lacks models; run each line in an environment of its own:", *commands]))
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER, help="default: %(default)s")
+    parser.add_argument("--only", default="", metavar="REGEX", help="rows to run, by their text in any case")
+    parser.add_argument("--rounds", type=int, default=15, help="default: %(default)s")
+    parser.add_argument("--no-peers", action="store_true", help="time only the original and ours")
+    parser.add_argument("--target", choices=PROVIDERS, default="cpu", help="cuda compares float16 outputs on a GPU")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure there")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw a bar chart")
+    args = parser.parse_args()
+    try:
+        chosen = [w for w in WORKLOADS if re.search(args.only, w.label, re.IGNORECASE)]
+    except re.error as error:
+        parser.error(f"--only is not a regular expression: {error}")
+    if not (chosen := [w for w in chosen if args.target == "cpu" or not w.quantized]):
+        parser.error(f"no row matches {args.only!r}; the rows are: {'; '.join(w.label for w in WORKLOADS)}")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    for path in filter(None, (args.json, args.chart)):
+        if not path.parent.is_dir():
+            parser.error(f"{path.parent} is not a folder")
+    return args, chosen
+
+
+def main() -> int:
+    args, workloads = parse_arguments()
+    if PROVIDERS[args.target] not in ort.get_available_providers():
+        sys.exit("error: --target cuda needs onnxruntime-gpu and a GPU; this ONNX Runtime has no CUDA provider")
+    check_models(workloads, args.folder)
+    ort.set_default_logger_severity(3)
+    rows = []
+    for workload in workloads:
+        with tempfile.TemporaryDirectory() as scratch:
+            ours = partial(make_ours, workload, args.folder, args.target, Path(scratch))
+            rivals = {} if args.no_peers else peers(workload, args.folder, args.target)
+            rows.append(measure(workload, {OURS: ours, **rivals}, args))
+        show_progress(rows[-1])
+    print(markdown_table(rows))
+    if args.json:
+        setup = {"onnxruntime": ort.__version__, "machine": platform.machine(), "target": args.target}
+        results = setup | {"threads": THREADS, "rounds": args.rounds, "rows": [asdict(row) for row in rows]}
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    if args.chart:
+        draw_chart(rows, args.chart)
+    return int(any(row.outcomes[OURS].fault for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

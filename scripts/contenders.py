@@ -1,0 +1,84 @@
+"""Runs each optimizer on a model, in a process of its own, as its users would."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+import onnxruntime as ort
+from workloads import Model, Workload
+
+OURS, ORT_TOOL, ONNXSCRIPT = "optimize-model", "ONNX Runtime's optimizer", "onnxscript"
+
+# Left on, these make ONNX Runtime's optimizer write operators that the CPU provider cannot load.
+CUDA_ONLY_FUSIONS = ["group_norm", "skip_group_norm", "nhwc_conv", "bias_add", "bias_splitgelu", "packed_qkv"]
+
+RUN_ONNXSCRIPT = """
+import sys
+import onnx_ir
+from onnxscript.rewriter.ort_fusions import optimize_for_ort
+model, _ = optimize_for_ort(onnx_ir.load(sys.argv[1]))
+onnx_ir.save(model, sys.argv[2])
+"""
+
+
+class Disqualified(Exception):
+    """An optimizer has no usable output. The arguments are a word or two for the table, then the cause."""
+
+
+def run_tool(command: list[str | Path]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise Disqualified("fails", (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1])
+
+
+def make_ours(workload: Workload, folder: Path, target: str, scratch: Path) -> Path:
+    output = scratch / "model.onnx"
+    flags = [*workload.flags, *(["--target", "cuda", "--float16"] if target == "cuda" else [])]
+    run_tool([Path(sysconfig.get_path("scripts"), OURS), "--no-verify", *flags, folder / workload.model.file, output])
+    return output
+
+
+def make_with_ort_tool(model: Model, folder: Path, target: str) -> Path:
+    output = cache_path(model, folder, f"onnxruntime-{ort.__version__}-{target}")
+    flags = ["--use_gpu", "--float16"] if target == "cuda" else [f"--disable_{name}" for name in CUDA_ONLY_FUSIONS]
+    flags += [f"--model_type={model.ort_type}", f"--num_heads={model.heads}", f"--hidden_size={model.hidden}"]
+    flags += [f"--input={folder / model.file}", f"--output={output}"]
+    return cached(output, [sys.executable, "-m", "onnxruntime.transformers.optimizer", *flags], needs="torch")
+
+
+def make_with_onnxscript(model: Model, folder: Path) -> Path:
+    require("onnxscript")
+    output = cache_path(model, folder, f"onnxscript-{version('onnxscript')}")
+    return cached(output, [sys.executable, "-c", RUN_ONNXSCRIPT, folder / model.file, output], needs="onnxscript")
+
+
+def require(package: str) -> None:
+    # Otherwise a missing package would be recorded as the peer's failure.
+    if not find_spec(package):
+        sys.exit(f"error: making the peers' outputs needs {package}: install it, or pass --no-peers")
+
+
+def cache_path(model: Model, folder: Path, tool: str) -> Path:
+    exported_at = int((folder / model.file).stat().st_mtime)
+    return folder / "peers" / tool / f"{model.file.removesuffix('.onnx')}-{exported_at}" / "model.onnx"
+
+
+def cached(output: Path, command: list[str | Path], needs: str) -> Path:
+    """The peers are slow, so their outputs and their failures are kept."""
+    verdict = output.with_name("verdict.txt")  # written last, and empty when all went well
+    if not verdict.exists():
+        require(needs)
+        shutil.rmtree(output.parent, ignore_errors=True)
+        output.parent.mkdir(parents=True)
+        try:
+            run_tool(command)
+            verdict.write_text("")
+        except Disqualified as failure:
+            verdict.write_text(failure.args[1])
+    if cause := verdict.read_text():
+        raise Disqualified("fails", cause)
+    return output

@@ -1,5 +1,6 @@
 """Seeded sample inputs for a signature, built the way callers build them."""
 
+import itertools
 import math
 import re
 import zlib
@@ -44,7 +45,7 @@ def draw(signature: Signature, scenario: Scenario) -> Iterator[Sample]:
     fed_back: dict[str, str] = {}
     for step in range(scenario.steps + 1 if signature.presents else 1):
         now = replace(scenario, length=1, past=scenario.past + scenario.length + step - 1) if step else scenario
-        shapes = {spec.name: _shape(spec, now) for spec in signature.inputs}
+        shapes = _shapes(signature, now)
         if sum(max(math.prod(shape), *shape, 1) for shape in shapes.values()) > MAX_SAMPLE_ELEMENTS:
             return
         rng = np.random.default_rng(zlib.crc32(repr(now).encode()))
@@ -94,22 +95,24 @@ def _restrict(scenario: Scenario, right_padding_only: bool, multiple: int) -> Sc
     return scenario
 
 
-def _shape(spec: Input, scenario: Scenario) -> tuple[int, ...]:
-    return tuple(
-        dim if isinstance(dim, int) else _free_size(dim, scenario) if axis is Axis.FREE else scenario.size(axis)
-        for dim, axis in zip(spec.shape, spec.axes)
-    )
-
-
-def _free_size(name: str | None, scenario: Scenario) -> int:
-    """A size for a dimension name, which may be a sum of products of other names."""
+def _shapes(signature: Signature, scenario: Scenario) -> dict[str, tuple[int, ...]]:
+    """Free dimensions differ in size, so that swapped axes show. A name may be a sum of products of other names."""
+    free: dict[str, int] = {}
 
     def factor(word: str) -> int:
         if re.fullmatch(r"[0-9]{1,9}", word):
             return int(word)
-        return scenario.free or 2 + (zlib.crc32(word.encode()) + scenario.batch) % 7
+        return scenario.free or free.setdefault(word, 2 + (len(free) + scenario.batch) % 7)
 
-    return sum(math.prod(factor(word.strip()) for word in term.split("*")) for term in (name or "").split("+"))
+    def size(index: int, dim: int | str | None, axis: Axis) -> int:
+        if isinstance(dim, int):
+            return dim
+        if axis is not Axis.FREE:
+            return scenario.size(axis)
+        terms = (dim or f"unnamed {index}").split("+")
+        return sum(math.prod(factor(word.strip()) for word in term.split("*")) for term in terms)
+
+    return {spec.name: tuple(map(size, itertools.count(), spec.shape, spec.axes)) for spec in signature.inputs}
 
 
 def _value(spec: Input, shape: tuple[int, ...], scenario: Scenario, masks: _Masks, rng: np.random.Generator) -> Any:
@@ -126,6 +129,8 @@ def _value(spec: Input, shape: tuple[int, ...], scenario: Scenario, masks: _Mask
                 value = np.where(_spread(masks.along(spec.axes[1]), shape), value, scenario.batch % 2)
         case Role.MASK:
             value = _spread(masks.along(spec.axes[-1]), shape)
+            if len(shape) > 2 and scenario.padding == "holes":  # Each query gets holes of its own, never at key 0.
+                value = value & ((rng.random(shape) < 0.7) | (np.arange(shape[-1]) == 0))
         case Role.POSITIONS if len(shape) == 1:
             value = scenario.past + np.arange(shape[0])
         case Role.POSITIONS:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from optimize_model.models.signature import Axis, Kind, Role, Signature
 
@@ -52,11 +52,17 @@ def guesses(signature: Signature) -> Iterator[list[Scenario]]:
                 Scenario(frames=frames * 3 // 2),
             ]
     elif signature.kind is Kind.OTHER:
-        yield [Scenario(1, numbers="positive"), Scenario(3), Scenario(2, free=1), Scenario(4, free=4)]
+        yield [
+            Scenario(1, numbers="positive"),
+            Scenario(3),
+            Scenario(2, free=1),
+            Scenario(4, free=4),
+            Scenario(2, free=16),
+        ]
     else:
         yield _texts(signature)
     for numbers in ("positive", "zero"):
-        for size in (1, 2, 3, 16, 64):
+        for size in (3, 16, 64, 2, 1):
             plain = Scenario(length=size, source=size, free=size, numbers=numbers)
             yield [plain, replace(plain, batch=min(size, 3))]
 
@@ -80,7 +86,7 @@ def fit(scenario: Scenario, signature: Signature) -> Scenario:
     if Axis.TOTAL in used:
         used.add(Axis.LENGTH)
     unused = {axis.value: getattr(Scenario(), axis.value) for axis in Axis if axis not in used | {Axis.TOTAL}}
-    changes = unused | {axis.value: size for axis, size in fixed.items()}
+    changes: dict[str, Any] = unused | {axis.value: size for axis, size in fixed.items()}
     if not signature.with_role(Role.MASK, Role.LENGTHS):
         changes["padding"] = "none"
     return replace(scenario, **changes)
@@ -92,7 +98,11 @@ def _is_wide_mask(role: Role, axes: tuple[Axis, ...]) -> bool:
 
 def _pictures(side: int, wider: int) -> list[Scenario]:
     square = Scenario(height=side, width=side)
-    return [square, replace(square, batch=2, length=11, source=5, padding="right"), replace(square, width=wider)]
+    return [
+        square,
+        replace(square, batch=2, length=11, source=5, padding="right"),
+        replace(square, width=wider, numbers="positive"),
+    ]
 
 
 def _texts(signature: Signature) -> list[Scenario]:

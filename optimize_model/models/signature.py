@@ -125,7 +125,7 @@ def read_signature(model: ir.Model) -> Signature:
         image_size=grid and grid * patch,
         causal=causal,
         window=window,
-        precision=_precision(usage, inputs),
+        precision=_precision(usage, model.graph),
         random=usage.is_random(),
     )
 
@@ -169,7 +169,8 @@ def _discrete_role(value: ir.Value, name: str, rank: int, limit: int | None, usa
         return Role.LENGTHS
     if rank >= 2 and (limit or re.search(r"(input|type|segment|token)_ids|tokens$", name)):
         return Role.IDS
-    return Role.MASK if rank == 2 and usage.is_inverted_or_tested(value) else Role.OTHER
+    beside_ids = rank == 2 and value.graph is not None and usage.table_rows(value.graph.inputs)
+    return Role.MASK if beside_ids and usage.is_inverted_or_tested(value) else Role.OTHER
 
 
 def _float_role(value: ir.Value, name: str, shape: tuple[int | str | None, ...], usage: Usage) -> Role:
@@ -280,8 +281,11 @@ def _kind(inputs: list[Input], outputs: tuple[str, ...], whole: bool, causal: bo
     return Kind.DECODER if generates or Role.CONTEXT in roles else Kind.ENCODER
 
 
-def _precision(usage: Usage, inputs: list[Input]) -> ir.DataType:
+def _precision(usage: Usage, graph: ir.Graph) -> ir.DataType:
     if any(node.op_type in _QUANTIZERS or node.attributes.get_int("accuracy_level") == 4 for node in usage.nodes):
         return ir.DataType.INT8
-    types = usage.element_types() | {spec.dtype for spec in inputs}
-    return next((half for half in (ir.DataType.BFLOAT16, ir.DataType.FLOAT16) if half in types), ir.DataType.FLOAT)
+    interface = {value.dtype for value in (*graph.inputs, *graph.outputs)}
+    halves = (
+        half for half in (ir.DataType.BFLOAT16, ir.DataType.FLOAT16) if half in interface or usage.multiplies_in(half)
+    )
+    return next(halves, ir.DataType.FLOAT)

@@ -11,17 +11,16 @@ _ARITHMETIC = {"Add", "Sub", "Mul", "Neg", "Abs", "Min", "Max", "Clip", "Where",
 _COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 # For each lookup operator: the slot of an index, and the slot of the table that it reads.
 _LOOKUPS = {"Gather": {1: 0}, "GatherBlockQuantized": {1: 0}, "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}}
+_PRODUCTS = {"MatMul", "Gemm", "Conv", "Einsum", "Attention", "MatMulNBits"}
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 _LARGEST_CONSTANT_READ = 1 << 24
 
 
 class Usage:
-    """Answers questions about one model, nested bodies and local functions included."""
+    """Answers questions about one model, nested bodies included. Local functions must have been inlined."""
 
     def __init__(self, model: ir.Model) -> None:
-        self._functions = model.functions
-        bodies: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
-        self.nodes = [node for body in bodies for node in body.all_nodes()]
+        self.nodes = list(model.graph.all_nodes())
         operands = dict.fromkeys(value for node in self.nodes for value in node.inputs if value is not None)
         self.constants = {value: tensor for value in operands if (tensor := _tensor(value)) is not None}
 
@@ -32,14 +31,10 @@ class Usage:
         while pending:
             for node, slot in pending.pop().uses():
                 yield node, slot
-                onward: Iterable[ir.Value] = ()
-                if function := self._functions.get(node.op_identifier()):
-                    onward = function.inputs[slot : slot + 1]
-                elif node.op_type in through and (slot == 0 or node.op_type not in _MOVES):
-                    onward = node.outputs
-                fresh = [value for value in onward if value not in seen]
-                seen.update(fresh)
-                pending += fresh
+                if node.op_type in through and (slot == 0 or node.op_type not in _MOVES):
+                    fresh = [value for value in node.outputs if value not in seen]
+                    seen.update(fresh)
+                    pending += fresh
 
     def table_rows(self, indices: Iterable[ir.Value], *, clipped: bool = True) -> int | None:
         """The rows of the smallest weight table that these values index, even after clipping or only without."""
@@ -86,10 +81,11 @@ class Usage:
     def is_random(self) -> bool:
         return any(n.op_type in _RANDOM or (n.op_type == "Dropout" and len(n.inputs) > 2) for n in self.nodes)
 
-    def element_types(self) -> set[ir.DataType]:
-        """The types of the constants, and those that the graph casts to."""
-        casts = {node.attributes.get_int("to", 0) for node in self.nodes if node.op_type == "Cast"}
-        return {t.dtype for t in self.constants.values()} | {dtype for dtype in ir.DataType if dtype in casts}
+    def multiplies_in(self, dtype: ir.DataType) -> bool:
+        """Whether a product or a convolution reads a weight of this type, or a value cast to it."""
+        sources = [value for value, tensor in self.constants.items() if tensor.dtype == dtype]
+        sources += [n.outputs[0] for n in self.nodes if n.op_type == "Cast" and n.attributes.get_int("to") == dtype]
+        return any(node.op_type in _PRODUCTS for node, _ in self.readers(sources, _MOVES - {"Cast", "CastLike"}))
 
     def reach(self, positions: Iterable[ir.Value]) -> tuple[bool, int | None]:
         """Whether some attention may be causal, and the narrowest window that some attention may have.

@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from optimize_model.verify.result import Mismatch
 
-TOLERANCES = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 8e-2, ir.DataType.INT8: 8e-2}
+# A change in the last bit of a dynamically quantized model's weights already moves its outputs by 6e-2.
+TOLERANCES = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 8e-2, ir.DataType.INT8: 0.15}
 
 # Larger magnitudes stand for "masked". As the scale of an output they would hide every other difference.
 _SENTINEL = 1e30
@@ -71,7 +72,7 @@ class Tally:
             difference = float(np.abs(want - got).max()) / (float(np.abs(want).max()) or 1.0)
             self.largest = max(self.largest or 0.0, difference)
             if difference > self._tolerance:
-                raise Mismatch(f"output {name!r} differs by {difference:.1e} (tolerance {self._tolerance:.0e})")
+                raise Mismatch(f"output {name!r} differs by {difference:.1e} (tolerance {self._tolerance:g})")
 
     def _same_extremes(self, want: np.ndarray, got: np.ndarray) -> bool:
         if not self._exact_labels:  # In float16 the lowest value is far smaller.

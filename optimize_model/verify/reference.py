@@ -191,13 +191,15 @@ def _mark_random(session: Session, runs: list[Run]) -> list[Run]:
     """Replaces the outputs that do not repeat. One that repeats on some sample may do so by chance, so all go."""
     values: set[str] = set()
     shapes: set[str] = set()
-    for _ in range(_REPEATS):
-        for (_, first), (_, again) in zip(runs, session.replay(sample for sample, _ in runs)):
-            if isinstance(again, Refused):
-                values = shapes = set(first)
-                break
+    repeated = runs * _REPEATS
+    for (_, first), (_, again) in zip(repeated, session.replay(sample for sample, _ in repeated)):
+        if isinstance(again, Refused):
+            values = shapes = set(first)
+        else:
             values |= set(_differing(first, again))
             shapes |= {name for name in first if getattr(first[name], "shape", 0) != getattr(again[name], "shape", 1)}
+        if shapes == values == set(first):  # Nothing is left to compare.
+            break
     return [
         (sample, outputs | {name: _Random(None if name in shapes else outputs[name].shape) for name in values})
         for sample, outputs in runs

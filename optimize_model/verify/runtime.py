@@ -1,5 +1,6 @@
 """A silent ONNX Runtime session for a target. The only module that imports the runtime."""
 
+import contextlib
 import ctypes
 import functools
 import re
@@ -13,7 +14,9 @@ import onnx
 import onnx.parser
 import onnx_ir as ir
 
+from optimize_model.errors import InputError
 from optimize_model.models.samples import Feeds, Sample
+from optimize_model.storage import load_model, stage
 from optimize_model.verify.expansions import KernelLimit, expand
 
 Outputs = dict[str, Any]
@@ -45,11 +48,13 @@ class Session:
         options = _options()
         self.on_gpu = target == "cuda" and has_gpu()
         self.where = "CUDA" if self.on_gpu else "CPU"
-        source: str | bytes | None = None
-        if target == "cuda" and not self.on_gpu:
-            source = _expanded(model, options)
-            self.where = "CPU, with CUDA-only operators expanded (no GPU)" if source else "CPU (no GPU)"
-        self._session = _load(model if source is None else source, options, self.on_gpu)
+        with contextlib.ExitStack() as files:
+            if target == "cuda" and not self.on_gpu:
+                self.where = "CPU (no GPU)"
+                if (expanded := _expanded(model)) is not None:
+                    self.where = "CPU, with CUDA-only operators expanded (no GPU)"
+                    model = files.enter_context(stage(expanded, None)).path
+            self._session = _load(model, options, self.on_gpu)
         self.inputs = {arg.name: (arg.type, arg.shape) for arg in self._session.get_inputs()}
         self.outputs = {arg.name: arg.type for arg in self._session.get_outputs()}
         self.defaults = {arg.name: (arg.type, arg.shape) for arg in self._session.get_overridable_initializers()}
@@ -147,7 +152,7 @@ def _options() -> Any:
     return options
 
 
-def _load(model: Path | onnx.ModelProto | str | bytes, options: Any, on_gpu: bool) -> Any:
+def _load(model: Path | onnx.ModelProto, options: Any, on_gpu: bool) -> Any:
     # TF32 keeps ten bits of each factor, which would hide any difference of the size that we look for.
     providers = [(_CUDA, {"use_tf32": "0"}), _CPU] if on_gpu else [_CPU]
     if on_gpu:
@@ -162,21 +167,13 @@ def _load(model: Path | onnx.ModelProto | str | bytes, options: Any, on_gpu: boo
     return session
 
 
-def _expanded(source: Path | onnx.ModelProto, options: Any) -> bytes | None:
-    """The model without CUDA-only operators, if it has any. External weights stay in their files."""
+def _expanded(source: Path | onnx.ModelProto) -> ir.Model | None:
+    """The model without CUDA-only operators, if it has any."""
     try:
-        model = ir.from_proto(source) if isinstance(source, onnx.ModelProto) else ir.load(source)
-    except Exception:  # Loading it in the runtime reports the cause.
-        return None
-    try:
-        if not expand(model):
-            return None
-    except KernelLimit as limit:
-        raise Refused(str(limit)) from limit
-    if not isinstance(source, onnx.ModelProto):
-        folder = str(Path(source).absolute().parent)
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    return ir.to_proto(model).SerializeToString()
+        model = load_model(source)
+        return model if expand(model) else None
+    except (InputError, KernelLimit) as error:
+        raise Refused(str(error)) from error
 
 
 def _to_ort_value(array: np.ndarray) -> Any:

@@ -1,0 +1,14 @@
+import pytest
+
+from optimize_model.verify.runtime import has_gpu
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs onnxruntime-gpu and a CUDA device")
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    """Makes verification for CUDA take the expansions on a machine with a GPU too."""
+    monkeypatch.setattr("optimize_model.verify.runtime.has_gpu", lambda: False)

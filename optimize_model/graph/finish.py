@@ -1,0 +1,96 @@
+"""Makes a rewritten program a valid model again: opset, initializers, names, types and shapes."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import onnx_ir as ir
+
+from . import opsets
+from .dims import Dim, as_atom
+from .driver import NAME_MARK
+from .facts import fact, is_constant
+from .nodes import CORE, MICROSOFT, describe
+from .program import Program
+
+
+def finish(program: Program) -> ir.Model:
+    model, nodes = program.model, list(program.graph.all_nodes())
+    if left := next((node for node in nodes if node.domain == CORE), None):
+        raise AssertionError(f"{describe(left)} was not lowered: {left.meta.get('refusal')}")
+    _settle_opset(program, nodes)
+    used = (value for node in nodes for value in node.inputs if value is not None)
+    constants = list(dict.fromkeys(value for value in used if is_constant(value)))
+    _name_uniquely(program.graph, nodes, constants)
+    for value in constants:
+        program.graph.initializers.add(value)
+    for node in nodes:
+        for value in node.outputs:
+            if not (value.is_graph_output() and node.graph is program.graph):
+                _annotate(value)
+    return model
+
+
+def _settle_opset(program: Program, nodes: list[ir.Node]) -> None:
+    model = program.model
+    newest = max(nodes, key=opsets.required, default=None)
+    opset = max(program.opset, opsets.required(newest) if newest else 0)
+    if newest and opset > program.opset:
+        program.notes.append(f"opset raised from {program.opset} to {opset}, for {newest.op_type}")
+        model.ir_version = max(model.ir_version, opsets.ir_version_for(opset))
+    model.ir_version = max(model.ir_version, 4)  # from 4 on, a constant need not be an input
+    for node in nodes:
+        opsets.respell(node, opset)
+    domains = {node.domain for node in nodes} | {function.domain for function in model.functions.values()}
+    domains |= {domain for function in model.functions.values() for domain in function.opset_imports}
+    for domain in set(model.opset_imports) - domains:
+        del model.opset_imports[domain]
+    model.opset_imports[""] = opset
+    if MICROSOFT in domains:
+        model.opset_imports.setdefault(MICROSOFT, 1)
+    ordered = sorted(model.opset_imports.items())
+    model.opset_imports.clear()
+    model.opset_imports.update(ordered)
+
+
+class _Names:
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._suffixes: Counter[str] = Counter()
+
+    def claim(self, wish: str) -> str:
+        name = wish
+        while name in self._taken:
+            self._suffixes[wish] += 1
+            name = f"{wish}_{self._suffixes[wish]}"
+        self._taken.add(name)
+        return name
+
+
+def _name_uniquely(graph: ir.Graph, nodes: list[ir.Node], constants: list[ir.Value]) -> None:
+    values, labels = _Names(), _Names()
+    interface = dict.fromkeys([*graph.inputs, *graph.outputs])
+    for value in interface:
+        values.claim(value.name or "")
+    inner = [value for body in graph.subgraphs() for value in body.inputs]
+    made = [value for node in nodes for value in node.outputs if value.name != ""]
+    for node in nodes:
+        node.name = labels.claim((node.name or node.op_type).removeprefix(NAME_MARK))
+    for value in (*constants, *inner, *made):
+        if value not in interface:
+            value.name = values.claim(value.name or "constant")
+
+
+def _annotate(value: ir.Value) -> None:
+    """Later tools cannot infer through fused operators, so every value says what it is."""
+    known = fact(value)
+    if known.dtype is not None:
+        value.type = ir.TensorType(known.dtype)
+        value.shape = None if known.shape is None else ir.Shape([_spell(dim) for dim in known.shape])
+
+
+def _spell(dim: Dim) -> int | str | None:
+    if isinstance(dim, int):
+        return dim
+    atom = as_atom(dim)
+    return atom.name or None if atom else None

@@ -1,0 +1,55 @@
+"""Infers the facts of a node's outputs from those of its inputs."""
+
+from __future__ import annotations
+
+import contextlib
+
+import onnx_ir as ir
+
+from ..evaluate import FOLDABLE
+from ..facts import Fact, fact, set_fact
+from ..nodes import Refusal, op, subgraphs
+from ..sizes import Sizes
+from . import compute, fused, movement  # noqa: F401  (they register their rules)
+from .call import SHAPE_RULES, Call, Inferred, infers, result_type
+from .contents import infer_contents
+from .fallback import infer_by_schema
+
+# A malformed node, like an unknown shape, costs its facts and never the run.
+_UNKNOWABLE = (Refusal, ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def infer(node: ir.Node, sizes: Sizes, opset: int, *, trusted: bool) -> None:
+    """Sets the facts of the outputs. A fact that has not changed stays the same object."""
+    name, call = op(node), Call(node, sizes, trusted=trusted)
+    outputs = [Fact() for _ in node.outputs]
+    with contextlib.suppress(*_UNKNOWABLE):
+        if name in SHAPE_RULES:
+            dtype = None if name == "If" else result_type(call, name)
+            outputs[0].dtype = dtype
+            inferred = SHAPE_RULES[name](call)
+            for output, found in zip(outputs, inferred if isinstance(inferred, list) else [inferred]):
+                output.dtype, dims = (found.dtype, found.shape) if isinstance(found, Fact) else (dtype, found)
+                output.shape = None if dims is None else tuple(map(sizes.resolve, dims))
+            infer_contents(call, name, outputs)
+        else:
+            outputs = infer_by_schema(call, opset)
+    fixed = (name in FOLDABLE or name == "DequantizeLinear") and all(v is None or fact(v).fixed for v in node.inputs)
+    for value, known in zip(node.outputs, outputs):
+        known.fixed = fixed
+        if known.shape is not None and any(isinstance(dim, int) and dim < 0 for dim in known.shape):
+            known.shape = None
+        if not known.says_the_same(fact(value)):
+            set_fact(value, known)
+
+
+@infers("If")
+def _either_branch(call: Call) -> Inferred:
+    merged: list = []
+    for output, results in enumerate(zip(*(branch.outputs for branch in subgraphs(call.node)))):
+        one, other = map(fact, results)
+        known = Fact(one.dtype or other.dtype)
+        if one.shape is not None and other.shape is not None and len(one.shape) == len(other.shape):
+            known.shape = call.filled([a if a == b else None for a, b in zip(one.shape, other.shape)], output)
+        merged.append(known)
+    return merged

@@ -1,0 +1,114 @@
+"""Shapes of the standard operators that compute."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from .. import facts
+from ..dims import Dim, Shape
+from ..facts import Fact
+from ..nodes import need
+from ..ops import BROADCASTING, REDUCTIONS, UNARY
+from .call import Call, Inferred, infers
+
+
+@infers(*UNARY, "CumSum", "Hardmax", "InstanceNormalization", "GroupNormalization", "LogSoftmax", "LpNormalization")
+@infers("PRelu", "RotaryEmbedding", "ScatterElements", "ScatterND", "Trilu", "RMSNormalization")
+def same_shape(call: Call) -> Inferred:
+    return call.shape()
+
+
+@infers(*BROADCASTING)
+def _broadcast(call: Call) -> Inferred:
+    return call.broadcast(*(call.shape(index) for index in range(len(call.node.inputs))))
+
+
+@infers("LayerNormalization", "SimplifiedLayerNormalization", "BatchNormalization")
+def _with_statistics(call: Call) -> Inferred:
+    return [call.shape(), Fact(), Fact(), Fact(), Fact()]
+
+
+@infers("Softmax")
+def _softmax(call: Call) -> Inferred:
+    dims = call.shape()
+    if len(dims) >= 3:
+        require_tokens(call, *dims)
+    return dims
+
+
+def require_tokens(call: Call, *dims: Dim) -> None:
+    """A stated limit: attention has at least one sequence, one query and one key."""
+    for dim in dims if call.trusted else ():
+        call.sizes.learn_positive(dim)
+
+
+def product_shape(call: Call, left: Shape, right: Shape) -> Shape:
+    call.require_equal(left[-1], right[-2] if len(right) > 1 else right[0])
+    columns = right[-1:] if len(right) > 1 else ()
+    return (*call.broadcast(left[:-2], right[:-2]), *left[-2:-1], *columns)
+
+
+@infers("MatMul")
+def _matmul(call: Call) -> Inferred:
+    return product_shape(call, call.shape(0), call.shape(1))
+
+
+@infers("MatMulInteger")
+def _matmul_integer(call: Call) -> Inferred:
+    return [Fact(ir.DataType.INT32, product_shape(call, call.shape(0), call.shape(1)))]
+
+
+@infers("DynamicQuantizeLinear")
+def _dynamic_quantize(call: Call) -> Inferred:
+    return [Fact(ir.DataType.UINT8, call.shape()), Fact(ir.DataType.FLOAT, ()), Fact(ir.DataType.UINT8, ())]
+
+
+@infers("Gemm")
+def _gemm(call: Call) -> Inferred:
+    left, right = (
+        call.shape(i)[:: -1 if call.attribute(flag, 0) else 1] for i, flag in enumerate(("transA", "transB"))
+    )
+    return product_shape(call, left, right)
+
+
+@infers(*REDUCTIONS)
+def _reduce(call: Call) -> Inferred:
+    axes, keep = facts.reduced_axes(call.node), call.attribute("keepdims", 1)
+    return tuple(1 if axis in axes else dim for axis, dim in enumerate(call.shape()) if keep or axis not in axes)
+
+
+def convolved(call: Call, image: Shape, kernel: Shape) -> Shape:
+    """The spatial sizes after a convolution."""
+    count, padding = len(image), call.attribute("auto_pad", "NOTSET")
+    strides, dilations = (call.attribute(name, [1] * count) for name in ("strides", "dilations"))
+    pads = call.attribute("pads", [0] * 2 * count)
+    need(padding != "VALID" or not any(pads), "pads contradict auto_pad")
+    result = []
+    for axis, (size, stride) in enumerate(zip(image, strides, strict=True)):
+        reach = dilations[axis] * (kernel[axis] - 1) + 1
+        span = size - 1 if padding.startswith("SAME") else size + pads[axis] + pads[count + axis] - reach
+        result.append(call.sizes.floor_divide(span + stride, stride))
+    return tuple(result)
+
+
+@infers("Conv")
+def _conv(call: Call) -> Inferred:
+    image, weight = call.shape(0), call.shape(1)
+    call.require_equal(image[1], weight[1] * call.attribute("group", 1))
+    return (image[0], weight[0], *convolved(call, image[2:], weight[2:]))
+
+
+@infers("Attention")
+def _standard_attention(call: Call) -> Inferred:
+    query, key, value = (call.shape(index) for index in range(3))
+    past = call.shape(4)[2] if call.has(4) else 0
+    require_tokens(call, query[0], query[-2], past + key[-2])
+    if len(query) == 4:
+        heads, key_size, value_size = key[1], key[3], value[3]
+        result: Shape = (*query[:3], value_size)
+    else:
+        heads = call.attribute("kv_num_heads")
+        key_size, value_size = (call.sizes.floor_divide(dims[2], heads) for dims in (key, value))
+        result = (*query[:2], value_size * call.attribute("q_num_heads"))
+    cache = (query[0], heads, past + call.require_equal(key[-2], value[-2]))
+    return [result, (*cache, key_size), (*cache, value_size), Fact(call.fact(0).dtype)]

@@ -1,0 +1,143 @@
+"""A model while it is being rewritten, with everything that outlives one pass."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx.version_converter
+import onnx_ir as ir
+
+from ..errors import InputError
+from . import opsets
+from .constants import Constants
+from .dims import Atom, Dim, Shape
+from .facts import Fact, set_fact
+from .infer.fallback import declared_type
+from .nodes import attribute, op, subgraphs
+from .sizes import Sizes
+
+
+@dataclass(frozen=True)
+class Step:
+    """One rewrite that was applied."""
+
+    rule: str
+    node: str
+
+
+@dataclass(eq=False)
+class Program:
+    model: ir.Model
+    target: str = "cpu"
+    right_padding: bool = False  # the user promises that each mask is ones followed by zeros
+    mask_inputs: frozenset[str] = frozenset()  # inputs that hold only 0 and 1
+    disabled: frozenset[str] = frozenset()  # names of rules
+    step_limit: int | None = None  # optional rewrites stop after this many, so that a faulty one can be found
+    strict: bool = False  # a rule that crashes or never settles is an error, not a lost rewrite
+    steps: list[Step] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # lines for the report
+
+    def __post_init__(self) -> None:
+        if self.model.opset_imports.get("", opsets.OLDEST) < opsets.OLDEST:
+            self.notes.append(f"opset raised from {self.model.opset_imports['']} to {opsets.OLDEST}, the oldest read")
+            self.model = _converted(self.model)
+        self.opset: int = self.model.opset_imports.get("", opsets.OLDEST)
+        self.ceiling = opsets.ceiling(self.graph.all_nodes(), self.opset)  # the output's opset may rise to this
+        self.constants = Constants()
+        self._sizes: dict[ir.Graph, Sizes] = {}
+        self._symbols: dict[str, Dim] = {}
+        self._declared: dict[ir.Value, Shape | None] = {}
+        self._take_apart(self.graph)
+        self.declare_inputs()
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self.model.graph
+
+    def sizes(self, graph: ir.Graph, outer: Sizes | None = None) -> Sizes:
+        if graph not in self._sizes:
+            self._sizes[graph] = Sizes(outer)
+        return self._sizes[graph]
+
+    def forget_sizes(self) -> None:
+        """After the declared shapes of the inputs were changed: all that was learnt from the old ones is void."""
+        self._sizes.clear()
+        self._declared.clear()
+        for node in self.graph.all_nodes():
+            node.meta.pop("inferred from", None)
+        self.declare_inputs()
+
+    def declare_inputs(self) -> None:
+        """Gives the inputs their facts, with what has been learnt about their sizes."""
+        sizes = self.sizes(self.graph)
+        names = {dim.value for value in self.graph.inputs for dim in value.shape or () if not isinstance(dim, int)}
+        for value in self.graph.inputs:
+            dtype = declared_type(value)
+            if value not in self._declared:
+                shaped = dtype is not None and value.shape is not None
+                self._declared[value] = tuple(self._dim(dim, names) for dim in value.shape or ()) if shaped else None
+            dims = self._declared[value]
+            known = Fact(dtype, None if dims is None else tuple(map(sizes.resolve, dims)))
+            if not known.says_the_same(value.meta.get("fact", Fact())):
+                set_fact(value, known)
+
+    def _dim(self, declared: int | ir.SymbolicDim, names: set[str | None]) -> Dim:
+        if isinstance(declared, int) and declared >= 0:
+            return declared
+        name = None if isinstance(declared, int) else declared.value
+        if not name or not re.search(r"[^\W\d]", name):  # "?" and "-1" name nothing
+            return Atom("input").dim
+        # "past + length" is believed. "past + 1" is not: exporters write it on masks of any length.
+        parts = [part.strip() for part in name.split("+")]
+        if len(parts) > 1 and all(part in names for part in parts):
+            return sum(self._dim(ir.SymbolicDim(part), names) for part in parts)
+        return self._symbols.setdefault(name, Atom("input", name).dim)
+
+    def _take_apart(self, graph: ir.Graph) -> None:
+        """Pools the constants and modernizes the spelling, in nested graphs too."""
+        if self.model.ir_version < 4:  # such files had to list their constants as inputs
+            for value in [value for value in graph.inputs if value.is_initializer()]:
+                graph.inputs.remove(value)
+        for name, value in list(graph.initializers.items()):
+            if not value.is_graph_input() and value.const_value is not None:
+                del graph.initializers[name]
+                self._pool(graph, value, value.const_value)
+        for node in list(graph):
+            if op(node) == "Constant" and (tensor := _constant_tensor(node)) is not None:
+                self._pool(graph, node.outputs[0], tensor)
+                graph.remove(node, safe=True)
+                continue
+            opsets.modernize(node, self.opset, self.constants)
+            for body in subgraphs(node):
+                self._take_apart(body)
+
+    def _pool(self, graph: ir.Graph, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+        constant = self.constants.of_tensor(tensor, value.name)
+        for node, index in value.uses():
+            node.replace_input_with(index, constant)
+        if value.is_graph_output():
+            output = ir.Value(name=value.name, type=value.type or constant.type, shape=value.shape)
+            graph.append(ir.Node("", "Identity", [constant], outputs=[output]))
+            for index in [index for index, found in enumerate(graph.outputs) if found is value]:
+                graph.outputs[index] = output
+
+
+def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
+    for name, dtype in (("value_int", np.int64), ("value_float", np.float32)):
+        if (number := attribute(node, name, attribute(node, name + "s"))) is not None:
+            return ir.tensor(np.array(number, dtype))
+    return attribute(node, "value")
+
+
+def _converted(model: ir.Model) -> ir.Model:
+    try:
+        converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), opsets.OLDEST))
+    except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+        raise InputError(
+            f"the model has opset {model.opset_imports['']} and ONNX cannot convert it to {opsets.OLDEST}; "
+            "export it again with a newer opset"
+        ) from error
+    converted.metadata_props.update(model.metadata_props)
+    return converted

@@ -1,0 +1,63 @@
+"""One rule of broadcasting: compute on the small operands, and repeat the result only if someone needs it."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ..graph import facts
+from ..graph.builder import Builder
+from ..graph.nodes import attribute, is_private, op, operands, producer
+from ..graph.ops import BROADCASTING, UNARY
+from ..graph.rule import Replacement, RuleSet
+
+rules = RuleSet()
+
+
+def unexpanded(g: Builder, value: ir.Value) -> ir.Value:
+    """The small tensor that `value` repeats, or else `value`."""
+    if (node := producer(value, "Expand")) is not None:
+        return operands(node)[0]
+    if (node := producer(value, "ConstantOfShape")) is not None:
+        fill = attribute(node, "value")
+        return g.constant(0 if fill is None else fill.numpy().reshape(()), facts.dtype(value))
+    return value
+
+
+@rules.on(*BROADCASTING, *UNARY)
+def expand_late(g: Builder, node: ir.Node) -> Replacement | None:
+    """An element-wise operator broadcasts by itself, so an Expand before it moves after it or goes."""
+    inputs = list(node.inputs)
+    data = operands(node)[: len(inputs) if op(node) in BROADCASTING else 1]
+    repeated = [value for value in data if producer(value, "Expand", "ConstantOfShape")]
+    if not repeated or op(node) == "Identity":
+        return None
+    inputs[: len(data)] = [unexpanded(g, value) for value in data]
+    # The new node is a reader too, so who else reads must be asked first.
+    frees_one = any(map(is_private, repeated))
+    small, dims = g.copy(node, *inputs), facts.shape(node.outputs[0])
+    return g.expand(small, dims) if frees_one or facts.shape(small) == dims else None
+
+
+@rules.on("Expand")
+def spell_expand(g: Builder, node: ir.Node) -> Replacement | None:
+    """An Expand names only the axes that it repeats, and starts from the smallest tensor."""
+    x, dims = unexpanded(g, operands(node)[0]), facts.shape(node.outputs[0])
+    source = facts.shape(x)
+    if (1,) * (len(dims) - len(source)) + source == dims:
+        return g.reshape(x, dims)
+    return g.expand(x, dims)
+
+
+@rules.on("MatMul")
+def broadcast_in_matmul(g: Builder, node: ir.Node) -> Replacement | None:
+    """MatMul broadcasts its batch axes by itself."""
+    for index, value in enumerate(operands(node)):
+        if (expand := producer(value, "Expand")) is not None:
+            small, inputs = operands(expand)[0], list(node.inputs)
+            if facts.rank(small) >= 2 and facts.shape(small)[-2:] == facts.shape(value)[-2:]:
+                inputs[index] = small
+                frees = is_private(value)
+                result, dims = g.MatMul(*inputs), facts.shape(node.outputs[0])
+                if facts.shape(result) == dims or (frees and facts.rank(result) == len(dims)):
+                    return g.expand(result, dims)
+    return None

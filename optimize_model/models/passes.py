@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..graph.driver import rewrite
 from ..graph.program import Program
 from ..graph.rule import Rule, RuleSet
-from ..rules import CANONICAL
+from ..rules import CANONICAL, FINAL
 from .options import FusionOptions
 from .signature import Signature
 
@@ -27,9 +27,9 @@ class Pass:
 
 
 def passes(options: FusionOptions, target: str, signature: Signature) -> list[Pass]:
-    return [Pass("simplifying", RuleSet())]
+    return [Pass("simplifying", RuleSet()), Pass("tidying", FINAL)]
 
 
 def all_rules() -> list[Rule]:
     """Every rule that `--disable` accepts, once for each name."""
-    return list({rule.name: rule for rule in CANONICAL if not rule.required}.values())
+    return list({rule.name: rule for rule in RuleSet(CANONICAL, FINAL) if not rule.required}.values())

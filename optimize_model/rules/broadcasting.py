@@ -6,9 +6,11 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.nodes import attribute, is_private, op, operands, producer
-from ..graph.ops import BROADCASTING, UNARY
+from ..graph.nodes import attribute, is_private, op, operands, private_producer, producer
+from ..graph.ops import ELEMENTWISE, LAYOUT
 from ..graph.rule import Replacement, RuleSet
+from ..graph.view import View, plan
+from .operands import aligned, data_inputs, on_data
 
 rules = RuleSet()
 
@@ -23,18 +25,16 @@ def unexpanded(g: Builder, value: ir.Value) -> ir.Value:
     return value
 
 
-@rules.on(*BROADCASTING, *UNARY)
+@rules.on(*ELEMENTWISE)
 def expand_late(g: Builder, node: ir.Node) -> Replacement | None:
     """An element-wise operator broadcasts by itself, so an Expand before it moves after it or goes."""
-    inputs = list(node.inputs)
-    data = operands(node)[: len(inputs) if op(node) in BROADCASTING else 1]
+    data = data_inputs(node)
     repeated = [value for value in data if producer(value, "Expand", "ConstantOfShape")]
     if not repeated or op(node) == "Identity":
         return None
-    inputs[: len(data)] = [unexpanded(g, value) for value in data]
     # The new node is a reader too, so who else reads must be asked first.
     frees_one = any(map(is_private, repeated))
-    small, dims = g.copy(node, *inputs), facts.shape(node.outputs[0])
+    small, dims = on_data(g, node, [unexpanded(g, value) for value in data]), facts.shape(node.outputs[0])
     return g.expand(small, dims) if frees_one or facts.shape(small) == dims else None
 
 
@@ -42,8 +42,7 @@ def expand_late(g: Builder, node: ir.Node) -> Replacement | None:
 def spell_expand(g: Builder, node: ir.Node) -> Replacement | None:
     """An Expand names only the axes that it repeats, and starts from the smallest tensor."""
     x, dims = unexpanded(g, operands(node)[0]), facts.shape(node.outputs[0])
-    source = facts.shape(x)
-    if (1,) * (len(dims) - len(source)) + source == dims:
+    if aligned(x, len(dims)) == dims:
         return g.reshape(x, dims)
     return g.expand(x, dims)
 
@@ -61,3 +60,23 @@ def broadcast_in_matmul(g: Builder, node: ir.Node) -> Replacement | None:
                 if facts.shape(result) == dims or (frees and facts.rank(result) == len(dims)):
                     return g.expand(result, dims)
     return None
+
+
+@rules.on(*LAYOUT)
+def arrange_before_expand(g: Builder, node: ir.Node) -> Replacement | None:
+    """A reshape or transpose of a repeated tensor works on the small one, where repeated axes stay apart."""
+    x, result = operands(node)[0], node.outputs[0]
+    if private_producer(x, "Expand", "ConstantOfShape") is None:
+        return None
+    view = View.of(unexpanded(g, x)).expanded(facts.shape(x))
+    view = view and view.through(result, g.sizes)
+    if view is None or any(factor.stride == 0 for factor in view.without_repeats().factors):
+        return None
+    return g.expand(plan(view.without_repeats()).build(g), facts.shape(result))
+
+
+@rules.on("Tile")
+def tile_is_expand(g: Builder, node: ir.Node) -> Replacement | None:
+    """Tiling axes of size 1 is broadcasting."""
+    x, dims = operands(node)[0], facts.shape(node.outputs[0])
+    return g.expand(x, dims) if all(have in (1, want) for have, want in zip(facts.shape(x), dims)) else None

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.facts import fact
 from ..graph.nodes import both_orders, only_first_output_used, op, operands, optional
 from ..graph.rule import Replacement, RuleSet
+from .operands import uniform
 
 rules = RuleSet()
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Xor": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
-_SCAN_LIMIT = 1 << 16  # elements; a larger constant is a weight
 
 
 @rules.on("Identity")
@@ -43,15 +41,6 @@ def drop_same_shape(g: Builder, node: ir.Node) -> Replacement | None:
     x, steps = operands(node)[0], optional(node, 4)
     forwards = steps is None or min(facts.integers(steps), default=1) > 0
     return x if forwards and facts.shape(x) == facts.shape(node.outputs[0]) else None
-
-
-def uniform(value: ir.Value) -> float | None:
-    """The one number in a constant whose elements are all equal."""
-    tensor = fact(value).tensor
-    if tensor is None or not 0 < tensor.size <= _SCAN_LIMIT or tensor.dtype == ir.DataType.STRING:
-        return None
-    elements = tensor.numpy().ravel()
-    return elements[0].item() if np.all(elements == elements[0]) else None
 
 
 @rules.on(*_NEUTRAL)

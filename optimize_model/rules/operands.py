@@ -1,0 +1,52 @@
+"""Questions about operands that rules of several themes ask."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph import facts
+from ..graph.builder import Builder
+from ..graph.dims import Shape
+from ..graph.evaluate import MOVEMENT
+from ..graph.nodes import need, op, operands
+from ..graph.ops import BROADCASTING, COMPARISONS, ELEMENTWISE
+
+_SCAN_LIMIT = 1 << 16  # elements; a larger constant is a weight
+_STEPS = COMPARISONS | {"Ceil", "Floor", "Mod", "Range", "Resize", "Round", "Sign"}
+_STEP_DISTANCE = 4  # nodes
+
+
+def data_inputs(node: ir.Node) -> Sequence[ir.Value]:
+    """The inputs that an element-wise operator works through; any others are its parameters."""
+    return operands(node)[: len(node.inputs) if op(node) in BROADCASTING else 1]
+
+
+def on_data(g: Builder, node: ir.Node, data: Sequence[ir.Value]) -> ir.Value:
+    """The same operator with the same parameters on other data."""
+    return g.copy(node, *data, *node.inputs[len(data) :])
+
+
+def aligned(value: ir.Value, rank: int) -> Shape:
+    """The shape as broadcasting to `rank` sees it."""
+    return (1,) * (rank - facts.rank(value)) + facts.shape(value)
+
+
+def uniform(value: ir.Value | None) -> float | None:
+    """The one number in a constant whose elements are all equal."""
+    tensor = facts.fact(value).tensor
+    if tensor is None or not 0 < tensor.size <= _SCAN_LIMIT or tensor.dtype == ir.DataType.STRING:
+        return None
+    elements = tensor.numpy().ravel()
+    return elements[0].item() if np.all(elements == elements[0]) else None
+
+
+def need_free_rounding(value: ir.Value, distance: int = _STEP_DISTANCE) -> None:
+    """Refuses a number that is about to become a bucket, a size or a decision: there the last bit counts."""
+    for reader in value.consumers():
+        name, result = op(reader), reader.outputs[0]
+        need(name not in _STEPS and (name != "Cast" or facts.is_float(result)), "its last bit decides a later step")
+        if distance > 1 and (name in ELEMENTWISE or name in MOVEMENT) and facts.is_float(result):
+            need_free_rounding(result, distance - 1)

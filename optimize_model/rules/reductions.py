@@ -1,0 +1,34 @@
+"""Reductions and softmaxes."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ..graph import facts
+from ..graph.builder import Builder
+from ..graph.nodes import attribute, operands, private_producer, producer
+from ..graph.ops import REDUCTIONS, RESHAPES
+from ..graph.rule import Replacement, RuleSet
+
+rules = RuleSet()
+final = RuleSet()
+
+
+@rules.on("Softmax", "LogSoftmax")
+def drop_softmax_shift(g: Builder, node: ir.Node) -> Replacement | None:
+    """A softmax subtracts the maximum by itself."""
+    shift = producer(node.inputs[0], "Sub")
+    peak = None if shift is None else producer(shift.inputs[1], "ReduceMax")
+    if shift is None or peak is None or peak.inputs[0] is not shift.inputs[0] or not attribute(peak, "keepdims", 1):
+        return None
+    return g.copy(node, shift.inputs[0]) if facts.reduced_axes(peak) == [facts.axis_of(node, -1)] else None
+
+
+@rules.on(*RESHAPES)
+def reshape_by_keepdims(g: Builder, node: ir.Node) -> Replacement | None:
+    """A reduction keeps or drops its axes by itself."""
+    reduction = private_producer(operands(node)[0], *REDUCTIONS)
+    if reduction is None:
+        return None
+    other = g.copy(reduction, *reduction.inputs, keepdims=1 - attribute(reduction, "keepdims", 1))
+    return other if facts.shape(other) == facts.shape(node.outputs[0]) else None

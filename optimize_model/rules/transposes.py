@@ -1,0 +1,86 @@
+"""Transposes with element-wise work between them."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ..graph import facts
+from ..graph.builder import Builder
+from ..graph.dims import Shape
+from ..graph.nodes import only_first_output_used, op, operands, producer
+from ..graph.ops import ELEMENTWISE, NORMS
+from ..graph.rule import Replacement, RuleSet
+from .operands import aligned, data_inputs, on_data
+
+rules = RuleSet()
+final = RuleSet()
+
+_MAX_REGION = 24  # nodes
+
+
+def _commutes(node: ir.Node, perm: list[int]) -> bool:
+    last = len(perm) - 1
+    if len(facts.fact(node.outputs[0]).shape or ()) != len(perm):
+        return False
+    if op(node) in NORMS:
+        per_column = all(value is None or facts.rank(value) <= 1 for value in node.inputs[1:])
+        return perm[-1] == last == facts.axis_of(node, -1) and per_column and only_first_output_used(node)
+    return op(node) in ELEMENTWISE
+
+
+def _region(transpose: ir.Node, perm: list[int]) -> list[ir.Node]:
+    """The nodes that commute with a Transpose and serve only it, last first."""
+    region = [transpose]
+    for reader in region:
+        for value in data_inputs(reader):
+            node = value.producer()
+            if node is None or node in region or node.graph is not transpose.graph or len(region) > _MAX_REGION:
+                continue
+            serves = all(use.node in region and use.idx < len(data_inputs(use.node)) for use in value.uses())
+            if serves and not value.is_graph_output() and _commutes(node, perm):
+                region.append(node)
+    return region[1:]
+
+
+def _undone(value: ir.Value, perm: list[int]) -> ir.Value | None:
+    """What the value is a Transpose of, if `perm` takes it back there."""
+    node = producer(value, "Transpose")
+    if node is None or facts.rank(value) != len(perm):
+        return None
+    return operands(node)[0] if [facts.permutation(node)[axis] for axis in perm] == sorted(perm) else None
+
+
+def _moves_nothing(dims: Shape, perm: list[int]) -> bool:
+    long = [axis for axis in perm if dims[axis] != 1]
+    return long == sorted(long)
+
+
+def _transposed(g: Builder, value: ir.Value, perm: list[int]) -> ir.Value:
+    """An operand of a broadcast, for a result that is transposed."""
+    if (source := _undone(value, perm)) is not None:
+        return source
+    dims = aligned(value, len(perm))
+    if not _moves_nothing(dims, perm):
+        return g.transpose(g.reshape(value, dims), perm)
+    wanted = [dims[axis] for axis in perm]
+    while wanted and wanted[0] == 1 and tuple(wanted) != facts.shape(value):
+        wanted.pop(0)
+    return g.reshape(value, wanted)
+
+
+@rules.on("Transpose")
+def cancel_transposes(g: Builder, node: ir.Node) -> Replacement | None:
+    """Opposite Transposes cancel across element-wise operators, and across norms whose axis stays last."""
+    perm = facts.permutation(node)
+    region = _region(node, perm)
+    leaves = dict.fromkeys(value for inner in region for value in data_inputs(inner) if value.producer() not in region)
+    others = [value for value in leaves if _undone(value, perm) is None]
+    if len(others) == len(leaves):
+        return None
+    if not all(facts.is_constant(value) or _moves_nothing(aligned(value, len(perm)), perm) for value in others):
+        return None
+    moved = {value: _transposed(g, value, perm) for value in leaves}
+    for inner in reversed(region):
+        result = on_data(g, inner, [moved[value] for value in data_inputs(inner)])
+        moved[inner.outputs[0]] = result
+    return g.reshape(moved[operands(node)[0]], facts.shape(node.outputs[0]))

@@ -9,7 +9,7 @@ def _named(names: str) -> frozenset[str]:
 UNARY = _named(
     "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh Elu Erf Exp Floor Gelu "
     "HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid "
-    "Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu ms.Gelu ms.QuickGelu"
+    "Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu ms.Gelu ms.QuickGelu core.Swish"
 )
 COMPARISONS = _named("Equal Greater GreaterOrEqual Less LessOrEqual")
 # Element by element, with all inputs broadcast against each other.

@@ -5,12 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
+from ..graph.builder import Builder
 from ..graph.driver import rewrite
+from ..graph.nodes import CORE, op
 from ..graph.program import Program
 from ..graph.rule import Rule, RuleSet
 from ..rules import CANONICAL, FINAL
 from .options import FusionOptions
 from .signature import Signature
+
+# Fixed forms, which the readers of attention then see as one node.
+NORMS_AND_ACTIVATIONS = RuleSet()
+ATTENTION = RuleSet()
+# Work that nobody reads, and cheaper ways to the same numbers.
+SAVINGS = RuleSet()
+# Each `core.` operator has a required rule here, which refuses what the target cannot run.
+LOWERING = RuleSet()
+# Fusions that only ONNX Runtime's own operators offer.
+RUNTIME_FUSIONS = RuleSet()
 
 
 @dataclass(frozen=True)
@@ -23,13 +37,30 @@ class Pass:
         if self.action:
             self.action(program)
         if self.rules is not None:
-            rewrite(program, RuleSet(CANONICAL, self.rules))
+            rewrite(program, RuleSet(CANONICAL, self.rules), _admit)
+
+
+def _admit(g: Builder, node: ir.Node) -> None:
+    """A neutral description is written only if the target can lower it."""
+    if node.domain == CORE:
+        for rule in LOWERING:
+            if rule.required and op(node) in rule.ops:
+                rule.rewrite(g, node)
 
 
 def passes(options: FusionOptions, target: str, signature: Signature) -> list[Pass]:
-    return [Pass("simplifying", RuleSet()), Pass("tidying", FINAL)]
+    # Order: dynamic axes; simplify; norms; attention; savings; float16; lowering; runtime fusions; quantize; tidy.
+    stages = [Pass("simplifying", RuleSet())]
+    stages.append(Pass("fusing norms and activations", NORMS_AND_ACTIVATIONS))
+    stages.append(Pass("fusing attention", ATTENTION))
+    stages.append(Pass("removing unread work", SAVINGS))
+    stages.append(Pass(f"lowering for {target}", LOWERING))
+    stages.append(Pass("fusing residuals and biases", RUNTIME_FUSIONS))
+    stages.append(Pass("tidying", FINAL))
+    return stages
 
 
 def all_rules() -> list[Rule]:
     """Every rule that `--disable` accepts, once for each name."""
-    return list({rule.name: rule for rule in RuleSet(CANONICAL, FINAL) if not rule.required}.values())
+    every = RuleSet(CANONICAL, NORMS_AND_ACTIVATIONS, ATTENTION, SAVINGS, LOWERING, RUNTIME_FUSIONS, FINAL)
+    return list({rule.name: rule for rule in every if not rule.required}.values())

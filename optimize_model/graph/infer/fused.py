@@ -11,7 +11,8 @@ from .compute import convolved, product_shape, require_tokens, same_shape
 
 INT32 = ir.DataType.INT32
 
-infers("ms.BiasGelu", "ms.FastGelu", "ms.RotaryEmbedding", "ms.BiasAdd", "ms.GroupNorm", "core.GroupNorm")(same_shape)
+infers("ms.BiasGelu", "ms.FastGelu", "ms.RotaryEmbedding", "ms.BiasAdd", "ms.GroupNorm")(same_shape)
+infers("core.GroupNorm", "core.Rotary")(same_shape)
 
 
 @infers("ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization")

@@ -31,7 +31,7 @@ def model_of(text, opset=18, **weights):
 
 
 def feeds_for(model, sizes):
-    """Random inputs. A dimension named T is P + S, one that `sizes` lacks is 3, and a mask has a hole but starts real."""
+    """Random inputs. A dimension named T is P + S, one that `sizes` lacks is 3; a mask has holes but starts real."""
     rng = np.random.default_rng(sum(sizes.values()))
     sizes = {"T": sizes.get("P", 0) + sizes.get("S", 3), **sizes}
     fed = {tensor.name for tensor in model.graph.initializer}

@@ -26,7 +26,8 @@ class Constants:
         alike = self._alike[_glance(tensor)] if _is_comparable(tensor) else []
         if alike and tensor.size <= _GLANCE:
             return alike[0]
-        value = ir.Value(name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape)
+        dims = ir.Shape(tensor.shape.numpy())
+        value = ir.Value(name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=dims)
         for other in alike:
             if self._hash(other) == self._hash(value):
                 return other

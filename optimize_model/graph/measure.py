@@ -26,8 +26,9 @@ def shape_tensor(g: Builder, dims: Shape) -> ir.Value:
             if (found := g.scope.measure(dim)) and facts.fact(found[0]).shape == dims:
                 return g.Shape(found[0])
     pieces = []
-    for fixed, run in itertools.groupby(dims, key=lambda dim: isinstance(dim, int)):
-        pieces += [g.constant(list(run))] if fixed else [_size(g, dim) for dim in run]
+    for fixed, group in itertools.groupby(dims, key=lambda dim: isinstance(dim, int)):
+        run = list(group)
+        pieces += [g.constant(run)] if fixed else [_size(g, dim) for dim in run]
     return pieces[0] if len(pieces) == 1 else g.Concat(*pieces, axis=0)
 
 

@@ -34,8 +34,8 @@ INTRODUCED = {
 }  # fmt: skip
 # The opsets at which a node of the operator, left as it is, would mean something else or nothing.
 _CHANGED = {
-    "Dropout": (12,), "Resize": (13,), "BatchNormalization": (14,), "RoiAlign": (16,), "DFT": (20,), "GridSample": (20,),
-    "GroupNormalization": (21,), "Upsample": (12,), "Scatter": (12,), "Attention": (25,),
+    "Dropout": (12,), "Resize": (13,), "BatchNormalization": (14,), "RoiAlign": (16,), "DFT": (20,),
+    "GridSample": (20,), "GroupNormalization": (21,), "Upsample": (12,), "Scatter": (12,), "Attention": (25,),
 }  # fmt: skip
 
 

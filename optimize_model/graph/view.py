@@ -224,7 +224,7 @@ def _in_source_order(factors: Sequence[Factor]) -> list[Factor]:
 def _from_pieces(view: View, pieces: Sequence[Axis]) -> Plan:
     """Reshapes the source so that each piece is an axis. Unit axes stay where they are."""
     ordered = iter(_in_source_order([piece[0] for piece in pieces if piece]))
-    slots = [(next(ordered),) if piece else () for piece in pieces]
+    slots: list[Axis] = [(next(ordered),) if piece else () for piece in pieces]
     perm = tuple(slots.index(piece) if piece else axis for axis, piece in enumerate(pieces))
     return Plan(view.source, tuple(map(size_of, slots)), perm, view.shape)
 
@@ -252,6 +252,6 @@ def build(g: Builder, view: View) -> ir.Value:
     """Nodes that compute a view, which may repeat elements but leaves none out."""
     if all(factor.stride != 0 for factor in view.factors):
         return plan(view).build(g)
-    pieces = [piece for axis in view.axes for piece in ([(factor,) for factor in axis] or [()])]
+    pieces = [axis[index : index + 1] for axis in view.axes for index in range(len(axis) or 1)]
     spread = replace(view, axes=tuple(pieces))
     return g.reshape(g.expand(plan(spread.without_repeats()).build(g), spread.shape), view.shape)

@@ -91,9 +91,11 @@ def _deferred(g: Builder, node: ir.Node, index: int, dtype: ir.DataType) -> ir.V
     tensors = [fact(value).tensor for value in node.inputs]
 
     def compute() -> np.ndarray:
-        result = evaluate(node, [tensor and tensor.numpy() for tensor in tensors], dtype.numpy())[index].copy()
-        for tensor in filter(None, tensors):
-            release(tensor)
+        arrays = [None if tensor is None else tensor.numpy() for tensor in tensors]
+        result = evaluate(node, arrays, dtype.numpy())[index].copy()
+        for tensor in tensors:
+            if tensor is not None:
+                release(tensor)
         return result
 
     dims = [facts.static(dim) for dim in facts.shape(node.outputs[index])]

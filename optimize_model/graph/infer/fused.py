@@ -93,7 +93,7 @@ def _multi_head(call: Call) -> Inferred:
     if not call.has(2):  # packed
         return (*query[:2], query[2] * query[4]) if len(query) == 5 else query
     result = _attend(call, heads, heads, past_input=6)
-    return result[:1] if call.has(8) else result  # type: ignore[return-value]
+    return result[:1] if call.has(8) else result
 
 
 @infers("ms.GroupQueryAttention")

@@ -101,7 +101,7 @@ def _tile(call: Call) -> Inferred:
 
 @infers("Range")
 def _range(call: Call) -> Inferred:
-    (start,), (limit,), (step,) = (facts.known_contents(value) or [None] for value in call.node.inputs)
+    (start,), (limit,), (step,) = map(call.entries, range(3))
     if start is None or limit is None or not isinstance(step, int) or step == 0:
         return call.filled([None])
     span = call.sizes.maximum(call.sizes.resolve(limit - start if step > 0 else start - limit), 0)

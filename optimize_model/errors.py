@@ -1,10 +1,22 @@
 """The failures that a caller can act on. Each message is one line that names the cause."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .result import Result
+
 
 class OptimizeError(Exception):
     """The base of every expected failure."""
 
     exit_status = 1
+
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+        """What was made and then not written; None if the failure came earlier."""
 
 
 class InputError(OptimizeError):

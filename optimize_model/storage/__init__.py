@@ -1,6 +1,6 @@
 """Reads and writes model files without holding their weights in memory."""
 
-from optimize_model.storage.files import check_writable, write_atomically
+from optimize_model.storage.files import check_writable, copy_atomically, make_folder, write_atomically
 from optimize_model.storage.loading import load_model
 from optimize_model.storage.parsing import side_files, stored_size
 from optimize_model.storage.staging import Staged, stage
@@ -9,8 +9,10 @@ from optimize_model.storage.weights import fingerprint, release
 __all__ = [
     "Staged",
     "check_writable",
+    "copy_atomically",
     "fingerprint",
     "load_model",
+    "make_folder",
     "release",
     "side_files",
     "stage",

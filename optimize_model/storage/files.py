@@ -4,11 +4,13 @@ import contextlib
 import errno
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from optimize_model.errors import OutputError
+from optimize_model.errors import InputError, OutputError
+from optimize_model.storage.parsing import reading
 
 _REMEDIES = {
     errno.ENOSPC: "free some space or choose another place",
@@ -47,10 +49,30 @@ def check_writable(destination: str | os.PathLike[str]) -> None:
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    path = Path(path)
+    with _replacing(Path(path)) as draft:
+        draft.write_bytes(data)
+
+
+def copy_atomically(source: Path, path: Path) -> None:
+    """A link is copied as the file that it leads to."""
+    with reading(repr(str(source))):
+        if not stat.S_ISREG(source.stat().st_mode):
+            raise InputError("it is not a regular file; move it out of the folder")
+        original = source.open("rb")
+    with original, _replacing(path) as draft, draft.open("wb") as copy:
+        shutil.copyfileobj(original, copy)
+
+
+def make_folder(path: Path) -> None:
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
     with scratch_folder(path) as folder, writing(path):
         draft = folder / "draft"
-        draft.write_bytes(data)
+        yield draft
         flush_to_disk(draft)
         os.replace(draft, path)
 

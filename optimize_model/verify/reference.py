@@ -90,7 +90,7 @@ class Reference:
         except Refused as refusal:
             return Verification("failed", f"the result does not load: {refusal}")
         lossy = self.comparison.tolerance
-        tally = Tally(TOLERANCES[self.signature.precision] if lossy is None else lossy, exact_labels=lossy is None)
+        tally = Tally(max(TOLERANCES[self.signature.precision], lossy or 0), exact_labels=lossy is None)
         samples = 0
         try:
             freed = self._check_interface(session, self._inputs)

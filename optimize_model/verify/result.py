@@ -9,7 +9,7 @@ class Comparison:
     """How the lossy flags weaken the promise. The default is the full promise."""
 
     tolerance: float | None = None
-    """Replaces the tolerance of the original's precision. Also lets float inputs and outputs become float16."""
+    """Widens the tolerance of the original's precision. Also lets float inputs and outputs become float16."""
     right_padding_only: bool = False
     padding_zeroed: bool = False
     """Per-token outputs are compared at real tokens only."""

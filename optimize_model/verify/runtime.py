@@ -116,11 +116,21 @@ class Session:
 @functools.cache
 def has_gpu() -> bool:
     """Whether a model really runs on CUDA: the GPU package lists the provider on machines without a device too."""
-    if _CUDA not in _runtime().get_available_providers():
-        return False
-    probe = '<ir_version: 8, opset_import: ["": 17]> probe (float[1] x) => (float[1] y) { y = Relu(x) }'
+    return _CUDA in _runtime().get_available_providers() and _loads(17, on_gpu=True)
+
+
+@functools.cache
+def newest_opset() -> int | None:
+    """The highest opset that both the runtime and the onnx package know; None without a runtime."""
+    with contextlib.suppress(RuntimeMissing):
+        return next((opset for opset in range(onnx.defs.onnx_opset_version(), 0, -1) if _loads(opset)), None)
+    return None
+
+
+def _loads(opset: int, on_gpu: bool = False) -> bool:
+    probe = f'<ir_version: 8, opset_import: ["": {opset}]> probe (float[1] x) => (float[1] y) {{ y = Relu(x) }}'
     try:
-        _load(onnx.parser.parse_model(probe), _options(), on_gpu=True)
+        _load(onnx.parser.parse_model(probe), _options(), on_gpu)
     except Refused:
         return False
     return True

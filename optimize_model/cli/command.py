@@ -1,0 +1,101 @@
+"""The flags, and how they become the arguments of `optimize`."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..models.options import FusionOptions
+from ..version import __version__
+from . import drop_in
+
+_PATH = click.Path(path_type=Path, readable=False)  # storage says what is wrong with a file, and the remedy
+_EPILOG = """\b
+Exit status: 0 written; 1 unreadable input or failed write; 2 wrong usage;
+3 results differ; 4 --require-fused unmet.
+
+The flags of onnxruntime.transformers.optimizer (--input, --output, --model_type, ...) work too."""
+
+
+def _switch(*names: str, help: str) -> Any:
+    return click.option(*names, is_flag=True, help=help)
+
+
+def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        from ..models.passes import all_rules
+
+        rules = all_rules()
+        width = max(len(rule.name) for rule in rules)
+        click.echo("\n".join(f"{rule.name:{width}}  {rule.reason}" for rule in rules))
+        context.exit()
+
+
+@click.command(cls=drop_in.Command, epilog=_EPILOG, context_settings={"max_content_width": 110}, no_args_is_help=True)
+@click.argument("source", metavar="INPUT", type=_PATH, required=False)
+@click.argument("output", metavar="OUTPUT", type=_PATH, required=False)
+@click.option(
+    "--type",
+    "model_type",
+    metavar="TYPE",
+    default="auto",
+    help="auto (the default), bert, bart, gpt, vae, or a name such as llama, t5 or vit.",
+)
+@click.option(
+    "--target",
+    type=click.Choice(["cpu", "cuda", "onnx"], case_sensitive=False),
+    default="cpu",
+    help="Where the model will run; cpu by default. onnx writes standard operators only.",
+)
+@click.option("--num-heads", metavar="N", type=click.IntRange(0), help="A hint; where the graph differs, it wins.")
+@click.option("--hidden-size", metavar="N", type=click.IntRange(0), help="A hint, likewise.")
+@click.option("--opset", metavar="N", type=int, help="The highest opset that the output may rise to.")
+@click.option("--disable", metavar="NAME", multiple=True, help="Turn off a fusion or rule. Repeat it, or use commas.")
+@click.option(
+    "--list-passes",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_list_passes,
+    help="List the fusions and rules, and exit.",
+)
+@_switch("--float16", help="Lossy: compute in half precision, for GPUs.")
+@_switch("--float16-io", help="Lossy: the same, with float16 inputs and outputs.")
+@click.option("--quantize", type=click.Choice(["int8"]), help="Lossy: quantize the matrix products.")
+@_switch("--qordered", help="Lossy: int8 with CUDA's QOrdered operators.")
+@_switch("--gelu-approximation", help="Lossy: use GELU's tanh form.")
+@_switch("--remove-padding", help="Skip the work on padding, whose outputs become zeros.")
+@_switch("--assume-right-padding", help="Promise that every mask is ones followed by zeros.")
+@_switch("--last-token-logits", help="Compute a decoder's logits for the last position only.")
+@_switch("--input-int32", help="Take int32 inputs in place of int64.")
+@_switch("--dynamic-axes", help="Free the batch and sequence axes of a fixed-shape export.")
+@_switch("--gemm-fast-gelu", help="Write GemmFastGelu, which has no CPU or CUDA kernel.")
+@click.option("--no-verify", "verify", flag_value=False, default=True, help="Do not compare the result with INPUT.")
+@click.option("--sample-inputs", metavar="FILE.npz", type=_PATH, help="Also compare on your own inputs.")
+@_switch("--benchmark", help="Time the model before and after.")
+@_switch("--require-fused", help="Write nothing unless the model is fully optimized.")
+@_switch("--dry-run", help="Do everything but write the model. OUTPUT may be left out.")
+@_switch("--external-data", help="Put the weights in a side file, as is done above 2 GB.")
+@click.option("--report", metavar="FILE.json", type=_PATH, help="Write the report as JSON too.")
+@click.option("-j", "--jobs", metavar="N", type=click.IntRange(1), default=1, help="Models of a folder to do at once.")
+@_switch("-q", "--quiet", help="Print only errors and warnings.")
+@_switch("-v", "--verbose", help="Also print all operators, and how often each rule fired.")
+@click.version_option(__version__, message="optimize-model %(version)s")
+@click.help_option("-h", "--help")
+@drop_in.options
+def main(**flags: Any) -> None:
+    """Rewrite the ONNX model INPUT into a faster one for ONNX Runtime, check that it gives the same results, and
+    write it to OUTPUT. If INPUT is a folder, every model below it is optimized and the other files are copied.
+    """  # fmt: skip
+    notices = drop_in.translate(flags)
+    if flags["source"] is None or (flags["output"] is None and not flags["dry_run"]):
+        raise click.UsageError(f"Missing argument {'INPUT' if flags['source'] is None else 'OUTPUT'}.")
+    flags["disable"] = sorted({name.strip() for names in flags["disable"] for name in names.split(",")} - {""})
+    options = FusionOptions(**{field.name: flags.pop(field.name) for field in dataclasses.fields(FusionOptions)})
+
+    from .run import run
+
+    raise SystemExit(run(notices=notices, options=options, **flags))

@@ -1,0 +1,109 @@
+"""What people see. The report goes to standard output; progress, warnings and errors go to standard error."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+from rich.text import Text
+
+from .report import Entry
+
+_BLOCKS_SHOWN = 8
+
+
+class Display:
+    def __init__(self, *, quiet: bool = False, verbose: bool = False, out: Console | None = None) -> None:
+        self._verbose, self._quiet = verbose, quiet
+        self._out = out or Console(quiet=quiet)
+        self._err = Console(stderr=True)
+
+    @contextlib.contextmanager
+    def progress(self) -> Iterator[Callable[[str], object]]:
+        """A spinner with the title of the current step, on a terminal only."""
+        spinner = self._err.status("")
+        with spinner if self._err.is_interactive and not self._quiet else contextlib.nullcontext():
+            yield lambda title: spinner.update(self._text(title))
+
+    def warning(self, message: str) -> None:
+        self._line("warning", message, "yellow", self._err)
+
+    def error(self, message: str) -> None:
+        self._line("error", message, "bold red", self._err)
+
+    def model(self, entry: Entry, *, one_of_many: bool = False) -> None:
+        subject = f"{entry['input']}: " if one_of_many else ""
+        if result := entry["result"]:
+            title = f"{entry['input']} ({result['model_type']}, for {result['target']})"
+            self._out.print(self._text(title, "bold"), soft_wrap=True)
+            self._out.print(self._table(result["before"], result["after"]))
+            self._findings(result)
+            if not entry["error"]:
+                outcome = ("written", entry["output"]) if entry["written"] else ("dry run", "nothing written")
+                self._line(outcome[0], f"{outcome[1]} in {result['seconds']:.1f} s", "bold")
+            for warning in result["warnings"]:
+                self.warning(subject + warning)
+        if entry["error"]:
+            self.error(("" if entry["input"] in entry["error"] else subject) + entry["error"])
+        if result and one_of_many:
+            self._out.print()
+
+    def summary(self, entries: list[Entry], copied: int) -> None:
+        failed = [entry["input"] for entry in entries if entry["error"]]
+        full = sum(entry["result"]["fully_optimized"] for entry in entries if not entry["error"])
+        done = f"{len(entries) - len(failed)} of {len(entries)} models optimized, {full} of them fully"
+        self._line("summary", f"{done}; {copied} other files copied", "bold red" if failed else "bold green")
+        for name in failed:
+            self._line("failed", name, "red")
+
+    def _table(self, before: dict[str, Any], after: dict[str, Any]) -> Table:
+        figures = (Column(title, justify="right") for title in ("Before", "After"))
+        table = Table("Operator", *figures, box=box.ROUNDED, border_style="dim")
+        old, new = (side["operators" if self._verbose else "fused_operators"] for side in (before, after))
+        for name in sorted(old.keys() | new.keys()):
+            table.add_row(self._text(name), str(old.get(name, 0)), str(new.get(name, 0)))
+        table.add_section()
+        table.add_row("All nodes", str(before["nodes"]), str(after["nodes"]))
+        table.add_row("Size", decimal(before["size"]), decimal(after["size"]))
+        return table
+
+    def _findings(self, result: dict[str, Any]) -> None:
+        if self._verbose:
+            self._line("rules", ", ".join(f"{name} {count}" for name, count in result["rules"].items()) or "none fired")
+        fused, left = result["attention"]["fused"], result["attention"]["left"]
+        count = f"{fused} of {fused + len(left)} fused" if fused or left else "no block to fuse"
+        self._line("attention", count, "green" if result["fully_optimized"] else "yellow")
+        shown = left if self._verbose else left[:_BLOCKS_SHOWN]
+        for block in shown:
+            self._line("  left", f"{block['node']}: {block['reason']}", "yellow")
+        if len(left) > len(shown):
+            self._line("  left", f"{len(left) - len(shown)} more, which -v lists", "yellow")
+        for flag, change in result["changes"].items():
+            self._line(flag, change, "magenta")
+        for note in result["notes"]:
+            self._line("note", note)
+        self._verification(result["verification"])
+        if timing := result["timing"]:
+            times = f"{timing['before_ms']:.3g} ms before, {timing['after_ms']:.3g} ms after"
+            self._line("speed", f"{timing['ratio']:.2f}x ({times}; {timing['workload']})")
+
+    def _verification(self, check: dict[str, Any]) -> None:
+        if check["status"] == "passed":
+            difference = f"largest difference {check['largest_difference']:.1e}"
+            self._line("verified", f"{difference} over {check['samples']} samples, on {check['where']}", "green")
+        elif check["status"] == "unverified":
+            self._line("unverified", check["reason"], "yellow")
+
+    def _line(self, label: str, message: str, style: str = "cyan", console: Console | None = None) -> None:
+        (console or self._out).print(Text.assemble((f"{label}:", style), " ", self._text(message)), soft_wrap=True)
+
+    def _text(self, words: str, style: str = "") -> Text:
+        """Names come from files: neither markup nor control characters in them may act on the terminal."""
+        visible = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in words)
+        encoding = self._out.encoding
+        return Text(visible.encode(encoding, "backslashreplace").decode(encoding), style)

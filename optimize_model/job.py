@@ -1,0 +1,121 @@
+"""One model with its options: the steps that the pipeline takes, each of which can be repeated."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from . import tradeoffs
+from .errors import InputError, OptionError
+from .graph.opsets import OLDEST
+from .models import handlers
+from .models.options import FusionOptions
+from .models.passes import all_rules
+from .models.rewriting import Rewritten, rewrite_model
+from .models.signature import Signature, read_signature
+from .result import Result, Statistics
+from .storage import load_model, stored_size
+from .targets.kernels import TARGETS
+from .verify.runtime import newest_opset
+from .version import __version__
+
+
+def check_choices(model_type: str, target: str, options: FusionOptions) -> None:
+    """Raises OptionError for what is wrong whatever the model."""
+    handlers.named(model_type)
+    if target not in TARGETS:
+        raise OptionError(f"unknown target {target!r}; give one of {', '.join(TARGETS)}")
+    if isinstance(options.disable, str):
+        raise OptionError(f"disable takes a collection of names; give [{options.disable!r}]")
+    if unknown := sorted(set(options.disable) - {rule.name for rule in all_rules()}):
+        raise OptionError(f"no rule is called {unknown[0]!r}; --list-passes shows the names that --disable takes")
+    if options.quantize not in (None, "int8"):
+        raise OptionError(f"cannot quantize to {options.quantize!r}; give int8")
+    if options.opset is not None and options.opset < OLDEST:
+        raise OptionError(f"--opset must be {OLDEST} or more")
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Path | onnx.ModelProto
+    target: str
+    options: FusionOptions
+    signature: Signature
+    before: Statistics
+    progress: Callable[[str], object]
+
+    @classmethod
+    def load(
+        cls, source: Path | onnx.ModelProto, target: str, options: FusionOptions, progress: Callable[[str], object]
+    ) -> tuple[Job, ir.Model]:
+        progress("reading")
+        with _collector_paused():
+            model = load_model(source)
+            size = stored_size(source) if isinstance(source, Path) else source.ByteSize()
+            options = replace(options, float16=options.float16 or options.float16_io)
+            return cls(source, target, options, read_signature(model), Statistics.of(model, size), progress), model
+
+    def check_opset(self, *, will_run: bool) -> None:
+        opset = self.before.opset
+        if opset > (known := onnx.defs.onnx_opset_version()):
+            raise InputError(
+                f"the model has opset {opset}, and the installed onnx package knows {known} at most; "
+                "export it with a lower opset, or upgrade onnx and ONNX Runtime"
+            )
+        if will_run and opset > (loaded := newest_opset() or known):
+            raise InputError(
+                f"the model has opset {opset}, and the installed ONNX Runtime loads {loaded} at most; "
+                "export it with a lower opset, upgrade ONNX Runtime, or pass --no-verify"
+            )
+
+    def rewrite(self, model: ir.Model, step_limit: int | None = None) -> Rewritten:
+        """Consumes `model`."""
+        with _collector_paused():
+            rewritten = rewrite_model(
+                model, self.signature, self.options, self.target, progress=self.progress, step_limit=step_limit
+            )
+        rewritten.model.metadata_props["optimize_model.version"] = __version__
+        rewritten.model.metadata_props["optimize_model.target"] = self.target
+        return rewritten
+
+    def describe(
+        self, rewritten: Rewritten, size: int, model_type: str, num_heads: int | None, hidden_size: int | None
+    ) -> Result:
+        handler = handlers.named(model_type) or handlers.detect(self.signature)
+        after = Statistics.of(rewritten.model, size)
+        warnings = handlers.hint_warnings(rewritten.blocks, num_heads, hidden_size)
+        if self.options.float16 and self.target == "cpu":
+            warnings.append("float16 halves the file but does not speed up the CPU; for a GPU, pass --target cuda")
+        if self.options.opset and self.options.opset < self.before.opset:
+            warnings.append(f"--opset {self.options.opset} is below the input's {self.before.opset}, which is kept")
+        return Result(
+            model_type=handler.name,
+            target=self.target,
+            before=self.before,
+            after=after,
+            attention=rewritten.blocks,
+            shortfalls=handler.shortfalls(rewritten.blocks, after.operators),
+            rules=dict(Counter(step.rule for step in rewritten.steps).most_common()),
+            changes=tradeoffs.chosen(self.options),
+            notes=list(rewritten.notes),
+            warnings=warnings,
+        )
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph is many small objects that stay alive, and walking them again and again takes a quarter of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

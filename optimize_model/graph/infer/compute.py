@@ -98,6 +98,18 @@ def _conv(call: Call) -> Inferred:
     return (image[0], weight[0], *convolved(call, image[2:], weight[2:]))
 
 
+@infers("ConvTranspose")
+def _conv_transpose(call: Call) -> Inferred:
+    image, weight = call.shape(0), call.shape(1)
+    count, channels = len(image) - 2, weight[1] * call.attribute("group", 1)
+    if call.attribute("output_shape") or call.attribute("auto_pad", "NOTSET") != "NOTSET":
+        return call.filled([image[0], channels, *[None] * count])
+    strides, dilations = (call.attribute(name, [1] * count) for name in ("strides", "dilations"))
+    pads, extra = call.attribute("pads", [0] * 2 * count), call.attribute("output_padding", [0] * count)
+    spans = [strides[axis] * (image[2 + axis] - 1) + dilations[axis] * (weight[2 + axis] - 1) for axis in range(count)]
+    return (image[0], channels, *(spans[i] + 1 + extra[i] - pads[i] - pads[count + i] for i in range(count)))
+
+
 @infers("Attention")
 def _standard_attention(call: Call) -> Inferred:
     query, key, value = (call.shape(index) for index in range(3))

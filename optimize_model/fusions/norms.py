@@ -1,0 +1,245 @@
+"""Layer and RMS normalization: x, or x less its mean, over the root of its mean square."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph import facts
+from ..graph.builder import Builder
+from ..graph.nodes import (
+    attribute,
+    both_orders,
+    describe,
+    is_private,
+    need,
+    only_first_output_used,
+    op,
+    operands,
+    optional,
+    private_producer,
+    producer,
+)
+from ..graph.ops import NORMS
+from ..graph.rule import Replacement, RuleSet
+from ..rules.arithmetic import scaled
+from ..rules.operands import uniform
+from ..targets.kernels import has_kernel, need_kernel
+from .algebra import agree, mentions, polynomial, power_of, times_term, upstream
+
+rules = RuleSet()
+
+_STATISTIC_DISTANCE = 6  # nodes
+_MAX_COLUMNS = 1 << 16  # a norm needs a scale for each, whether or not the model has one
+
+
+@dataclass(frozen=True)
+class Moment:
+    """`factor` times the mean of `x`, or of its square, over some axes."""
+
+    x: ir.Value
+    axes: list[int]
+    factor: float
+
+
+@dataclass(frozen=True)
+class Spread:
+    """What a norm takes the root of: `moment` of the squared distance from `mean` (or from 0), plus `epsilon`."""
+
+    moment: Moment
+    mean: ir.Value | None
+    epsilon: float
+
+
+@rules.on("Mul", "Div", "Add", "Sub", name="layer-norm")
+def fuse_norm(g: Builder, node: ir.Node) -> Replacement | None:
+    """Layer and RMS normalization are one operator each, with their scale and shift."""
+    result = node.outputs[0]
+    for value in upstream(result, _STATISTIC_DISTANCE) if facts.is_float(result) else ():
+        spread = _read_spread(value) if value is not result else None
+        if spread is not None and (fused := _read_normalized(g, result, value, spread)) is not None:
+            return fused
+    return None
+
+
+def _read_normalized(g: Builder, result: ir.Value, radicand: ir.Value, spread: Spread) -> ir.Value | None:
+    """`result` as a norm, times any factors, plus any terms."""
+    x, mean, factor = spread.moment.x, spread.mean, spread.moment.factor
+    variables = [x, radicand] if mean is None else [x, radicand, mean]
+    whole, unit = polynomial(result, *variables, positive=radicand), power_of(x) | power_of(radicand, -0.5)
+    main = next((term for term in whole if unit <= term), None)
+    if main is None:
+        return None
+    others = {term: coefficient for term, coefficient in whole.items() if term != main}
+    if mean is not None and not agree(others.pop(main - power_of(x) | power_of(mean), 0), -whole[main], x):
+        return None
+    if len(others) > 1 or any(mentions(term, variables) for term in (main - unit, *others)):
+        return None
+    norm = _plain_norm(g, x, spread.moment.axes, spread.epsilon / factor, centred=mean is not None)
+    fused = times_term(g, norm, main - unit, whole[main] / math.sqrt(factor), result)
+    for term, coefficient in others.items():
+        fused = g.Add(fused, times_term(g, None, term, coefficient, result))
+    return fused
+
+
+def _plain_norm(g: Builder, x: ir.Value, axes: list[int], epsilon: float, *, centred: bool) -> ir.Value:
+    name, dims, dtype = "LayerNormalization" if centred else "RMSNormalization", facts.shape(x), facts.dtype(x)
+    need(axes == list(range(axes[0], len(dims))), f"{describe(x)} is not normalized over its last axes")
+    need(dtype != ir.DataType.DOUBLE, "the fused norms keep their statistics in float32")
+    need_kernel(g.program, name, dtype)
+    columns = [facts.static(dim, "the normalized size") for dim in dims[axes[0] :]]
+    need(0 < math.prod(columns) <= _MAX_COLUMNS, "a scale for so many columns would be a large weight")
+    return g.op(name, x, g.constant(np.ones(columns), dtype, "ones"), axis=-len(axes), epsilon=float(epsilon))
+
+
+def _read_spread(value: ir.Value) -> Spread | None:
+    node = producer(value, "Add")
+    for variance, constant in both_orders(node) if node else ():
+        epsilon = facts.scalar_for(constant, variance)
+        if epsilon is None or not 0 < epsilon < math.inf:
+            continue
+        if (moment := _mean_square(variance)) is None:
+            return _difference_of_moments(variance, epsilon)
+        if (centring := producer(moment.x, "Sub")) is not None:
+            x, mean = operands(centring)
+            if _is_mean(mean, x, moment.axes):
+                return Spread(Moment(x, moment.axes, moment.factor), mean, epsilon)
+        return Spread(moment, None, epsilon)
+    return None
+
+
+def _difference_of_moments(variance: ir.Value, epsilon: float) -> Spread | None:
+    """The mean square less the squared mean, perhaps kept from going below 0 by rounding."""
+    if (clamp := producer(variance, "Relu", "Max")) is not None:
+        kept = [value for value in operands(clamp) if facts.scalar_for(value, variance) != 0]
+        variance = kept[0] if len(kept) == 1 else variance
+    if (node := producer(variance, "Sub")) is None:
+        return None
+    moment, mean = _mean_square(operands(node)[0]), _base_of_square(operands(node)[1])
+    if moment is None or mean is None or not agree(moment.factor, 1, variance):
+        return None
+    return Spread(moment, mean, epsilon) if _is_mean(mean, moment.x, moment.axes) else None
+
+
+def _is_mean(value: ir.Value, x: ir.Value, axes: list[int]) -> bool:
+    moment = _reduced(value, "ReduceMean", "ReduceSum")
+    return moment is not None and moment.x is x and moment.axes == axes and agree(moment.factor, 1, x)
+
+
+def _mean_square(value: ir.Value) -> Moment | None:
+    if (moment := _reduced(value, "ReduceMean", "ReduceSum")) is None:
+        return _reduced(value, "ReduceSumSquare")
+    base = _base_of_square(moment.x)
+    return None if base is None else Moment(base, moment.axes, moment.factor)
+
+
+def _reduced(value: ir.Value, *reductions: str) -> Moment | None:
+    factor = 1.0
+    while (step := scaled(value)) is not None:
+        value, factor = step[0], factor * step[1]
+    node = producer(value, *reductions)
+    if node is None or not attribute(node, "keepdims", 1) or not (axes := facts.reduced_axes(node)):
+        return None
+    x = operands(node)[0]
+    if op(node) != "ReduceMean":
+        factor *= math.prod(facts.static(facts.shape(x)[axis], "the normalized size") for axis in axes)
+    return Moment(x, axes, factor) if 0 < factor < math.inf else None
+
+
+def _base_of_square(value: ir.Value) -> ir.Value | None:
+    if (node := producer(value, "Pow", "Mul")) is None:
+        return None
+    base, other = operands(node)
+    return base if (other is base if op(node) == "Mul" else facts.scalar_for(other, base) == 2) else None
+
+
+def _per_column(g: Builder, value: ir.Value, norm: ir.Node) -> ir.Value | None:
+    """A weight that broadcasts against the norm's result, shaped like the normalized axes; or a scalar."""
+    dims = facts.shape(norm.outputs[0])
+    if not (facts.is_fixed(value) or value.is_graph_input()) or facts.rank(value) > len(dims):
+        return None
+    columns, given = dims[facts.axis_of(norm, -1) :], facts.shape(value)
+    if all(dim == 1 for dim in given):
+        return g.reshape(value, ())
+    return g.reshape(value, columns) if given == (1,) * (len(given) - len(columns)) + columns else None
+
+
+def _is_only_scaled(value: ir.Value) -> bool:
+    """Parallel branches normalize one tensor with different weights, and merging equal nodes has joined them."""
+    maker = value.producer()
+    return not value.is_graph_output() and all(
+        op(reader) == "Mul" and maker and reader.graph is maker.graph and facts.is_fixed(reader.inputs[1 - index])
+        for reader, index in value.uses()
+    )
+
+
+@rules.on("Mul", "Add", name="layer-norm")
+def absorb_affine(g: Builder, node: ir.Node) -> Replacement | None:
+    """Layer and RMS normalization are one operator each, with their scale and shift."""
+    for value, other in both_orders(node):
+        norm = producer(value, *(NORMS if op(node) == "Mul" else ["LayerNormalization"]))
+        if norm is None or not only_first_output_used(norm) or not (is_private(value) or _is_only_scaled(value)):
+            continue
+        if (weight := _per_column(g, other, norm)) is None:
+            continue
+        x, scale, shift = *operands(norm)[:2], optional(norm, 2)
+        if op(node) == "Add":
+            added = (
+                g.expand(weight, facts.shape(x)[facts.axis_of(norm, -1) :]) if shift is None else g.Add(shift, weight)
+            )
+            return g.copy(norm, x, scale, added)
+        need(facts.dtype(scale) == facts.dtype(weight), "the scale has another type")
+        if facts.dtype(weight) in facts.HALF_TYPES and uniform(scale) != 1:
+            return None  # the product of two weights may not fit
+        replaces = uniform(scale) == 1 and facts.shape(scale) == facts.shape(weight)
+        return g.copy(norm, x, weight if replaces else g.Mul(scale, weight), shift and g.Mul(shift, weight))
+    return None
+
+
+@rules.on("Cast", name="layer-norm")
+def absorb_casts(g: Builder, node: ir.Node) -> Replacement | None:
+    """Layer and RMS normalization are one operator each, with their scale and shift."""
+    norm, half = private_producer(node.inputs[0], *NORMS), facts.fact(node.outputs[0]).dtype
+    widening = producer(norm.inputs[0], "Cast") if norm else None
+    if norm is None or widening is None or half not in facts.HALF_TYPES or not only_first_output_used(norm):
+        return None
+    x = operands(widening)[0]
+    if facts.dtype(x) != half or facts.dtype(widening.outputs[0]) != ir.DataType.FLOAT:
+        return None
+    need_kernel(g.program, op(norm), half)
+    weights = [weight for weight in norm.inputs[1:] if weight is not None]
+    for weight in weights:
+        widened = (cast := producer(weight, "Cast")) is not None and facts.dtype(operands(cast)[0]) == half
+        need(widened or np.abs(facts.array(weight)).max() <= float(half.max), "a weight does not fit the narrow type")
+    # Whatever the type of the data, stash type 1 keeps the statistics in float32.
+    return g.copy(norm, x, *(g.cast(weight, half) for weight in weights), stash_type=1)
+
+
+@rules.on("SimplifiedLayerNormalization", required=True)
+def standard_rms_norm(g: Builder, node: ir.Node) -> Replacement | None:
+    """ONNX Runtime's RMS norm claims the standard domain, where ONNX's checker does not know it."""
+    need(only_first_output_used(node), "its statistics are read")
+    x, scale = operands(node)
+    axis, epsilon = attribute(node, "axis", -1), attribute(node, "epsilon", 1e-5)
+    if facts.dtype(x) == facts.dtype(scale) and has_kernel(g.program, "RMSNormalization", facts.dtype(x)):
+        return g.RMSNormalization(x, scale, axis=axis, epsilon=epsilon)
+    wide = g.cast(x, ir.DataType.FLOAT) if facts.dtype(x) in facts.HALF_TYPES else x
+    square = g.ReduceMean(g.Mul(wide, wide), list(range(facts.axis_of(node, -1), facts.rank(x))))
+    return g.Mul(g.cast(g.Div(wide, g.Sqrt(g.Add(square, g.scalar(epsilon, wide)))), facts.dtype(scale)), scale)
+
+
+@rules.on("ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization", required=True)
+def standard_skip_norm(g: Builder, node: ir.Node) -> Replacement | None:
+    """The onnx target adds the residual in a node of its own."""
+    if g.program.target != "onnx":
+        return None
+    centred = op(node) == "ms.SkipLayerNormalization"
+    name, total = "LayerNormalization" if centred else "RMSNormalization", g.Add(*node.inputs[:2])
+    need_kernel(g.program, name, facts.dtype(total))
+    if (bias := optional(node, 3 + centred)) is not None:
+        total = g.Add(total, bias)
+    norm = g.op(name, total, *node.inputs[2 : 3 + centred], axis=-1, epsilon=attribute(node, "epsilon", 1e-12))
+    return [norm, None, None, total]

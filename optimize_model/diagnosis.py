@@ -1,4 +1,4 @@
-"""Finds the first rewrite after which a model no longer gives the original's results."""
+"""Verifies a result, and if it fails, finds the first rewrite after which it does."""
 
 from bisect import bisect_left
 from dataclasses import replace
@@ -9,11 +9,23 @@ from .errors import OptionError
 from .graph.program import Step
 from .job import Job
 from .storage import load_model, stage
-from .verify import Reference
+from .verify import Reference, Verification
 
 
-def find_cause(job: Job, steps: list[Step], reference: Reference, destination: Path | None) -> str:
-    """What to tell the user about a result that failed with all of `steps`. Trials are staged by the destination."""
+def verify_and_explain(job: Job, candidate: Path, steps: list[Step], destination: Path | None) -> Verification:
+    """Compares the candidate, which `steps` made, with the original. A failure's reason ends with its cause."""
+    job.progress("verifying")
+    comparison = tradeoffs.comparison(job.options)
+    reference = Reference.record(job.source, job.signature, comparison, user_inputs=job.samples, target=job.target)
+    verdict = reference.check(candidate)
+    if verdict.status != "failed":
+        return verdict
+    job.progress("looking for the rewrite that breaks the model")
+    return replace(verdict, reason=f"{verdict.reason}; {_cause(job, steps, reference, destination)}")
+
+
+def _cause(job: Job, steps: list[Step], reference: Reference, destination: Path | None) -> str:
+    """Bisects the steps. Trials are staged beside the destination, where there is room for a model."""
 
     def breaks(trial: Job, step_limit: int | None) -> bool | None:
         """None if a flag cannot be honoured without the rewrites that are missing."""
@@ -24,7 +36,6 @@ def find_cause(job: Job, steps: list[Step], reference: Reference, destination: P
         with stage(model, destination) as staged:
             return reference.check(staged.path).status == "failed"
 
-    job.progress("looking for the rewrite that breaks the model")
     count = bisect_left(range(len(steps)), True, key=lambda limit: bool(breaks(job, limit)))
     flags = " and ".join(tradeoffs.chosen(job.options))
     if count == 0:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -24,6 +25,8 @@ from .result import Result, Statistics
 from .storage import load_model, stored_size
 from .targets.kernels import TARGETS
 from .verify.runtime import newest_opset
+from .verify.timing import NotTimed, benchmark
+from .verify.user_inputs import read_arrays
 from .version import __version__
 
 
@@ -45,22 +48,35 @@ def check_choices(model_type: str, target: str, options: FusionOptions) -> None:
 @dataclass(frozen=True)
 class Job:
     source: Path | onnx.ModelProto
+    model_type: str
     target: str
     options: FusionOptions
+    samples: Path | None
+    progress: Callable[[str], object]
     signature: Signature
     before: Statistics
-    progress: Callable[[str], object]
 
     @classmethod
     def load(
-        cls, source: Path | onnx.ModelProto, target: str, options: FusionOptions, progress: Callable[[str], object]
+        cls,
+        source: str | os.PathLike[str] | onnx.ModelProto,
+        model_type: str,
+        target: str,
+        options: FusionOptions,
+        sample_inputs: str | os.PathLike[str] | None,
+        progress: Callable[[str], object],
     ) -> tuple[Job, ir.Model]:
+        check_choices(model_type, target, options)
+        options = replace(options, float16=options.float16 or options.float16_io)
+        source = source if isinstance(source, onnx.ModelProto) else Path(source)
+        samples = None if sample_inputs is None else Path(sample_inputs)
         progress("reading")
+        if samples:
+            read_arrays(samples)  # a wrong path should not cost a whole rewrite
         with _collector_paused():
             model = load_model(source)
-            size = stored_size(source) if isinstance(source, Path) else source.ByteSize()
-            options = replace(options, float16=options.float16 or options.float16_io)
-            return cls(source, target, options, read_signature(model), Statistics.of(model, size), progress), model
+            before = Statistics.of(model, stored_size(source) if isinstance(source, Path) else source.ByteSize())
+            return cls(source, model_type, target, options, samples, progress, read_signature(model), before), model
 
     def check_opset(self, *, will_run: bool) -> None:
         opset = self.before.opset
@@ -85,11 +101,16 @@ class Job:
         rewritten.model.metadata_props["optimize_model.target"] = self.target
         return rewritten
 
-    def describe(
-        self, rewritten: Rewritten, size: int, model_type: str, num_heads: int | None, hidden_size: int | None
-    ) -> Result:
-        handler = handlers.named(model_type) or handlers.detect(self.signature)
+    def time(self, candidate: Path, result: Result) -> None:
+        self.progress("timing")
+        try:
+            result.timing = benchmark(self.source, candidate, self.signature, self.samples, self.target)
+        except NotTimed as obstacle:
+            result.warnings.append(f"not timed: {obstacle}")
+
+    def describe(self, rewritten: Rewritten, size: int, num_heads: int | None, hidden_size: int | None) -> Result:
         after = Statistics.of(rewritten.model, size)
+        handler = handlers.named(self.model_type) or handlers.detect(self.signature, rewritten.blocks, after.operators)
         warnings = handlers.hint_warnings(rewritten.blocks, num_heads, hidden_size)
         if self.options.float16 and self.target == "cpu":
             warnings.append("float16 halves the file but does not speed up the CPU; for a GPU, pass --target cuda")

@@ -47,7 +47,7 @@ class Statistics:
 @dataclass(kw_only=True)
 class Result:
     model_type: str
-    """The handler that was chosen: bert, bart, gpt or vae."""
+    """The handler that was chosen: bert, bart, gpt, vae, or other for a model without attention."""
     target: str
     before: Statistics
     after: Statistics
@@ -60,7 +60,7 @@ class Result:
     """The flags that changed results or the interface, and how."""
     notes: list[str]
     warnings: list[str]
-    verification: Verification = field(default=Verification("unverified", "verification was turned off"))
+    verification: Verification = field(default=Verification("skipped", "verification was turned off"))
     timing: Timing | None = None
     seconds: float = 0.0
     model: onnx.ModelProto | None = field(default=None, repr=False)

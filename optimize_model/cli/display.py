@@ -17,10 +17,17 @@ from .report import Entry
 _BLOCKS_SHOWN = 8
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """`| head` neither stops the work nor changes the exit status."""
+        with contextlib.suppress(SystemExit):
+            super().on_broken_pipe()
+
+
 class Display:
     def __init__(self, *, quiet: bool = False, verbose: bool = False, out: Console | None = None) -> None:
         self._verbose, self._quiet = verbose, quiet
-        self._out = out or Console(quiet=quiet)
+        self._out = out or _Console(quiet=quiet)
         self._err = Console(stderr=True)
 
     @contextlib.contextmanager
@@ -48,6 +55,8 @@ class Display:
                 self._line(outcome[0], f"{outcome[1]} in {result['seconds']:.1f} s", "bold")
             for warning in result["warnings"]:
                 self.warning(subject + warning)
+            if result["verification"]["status"] == "unverified":
+                self.warning(f"{subject}the result is unverified: {result['verification']['reason']}")
         if entry["error"]:
             self.error(("" if entry["input"] in entry["error"] else subject) + entry["error"])
         if result and one_of_many:
@@ -57,7 +66,7 @@ class Display:
         failed = [entry["input"] for entry in entries if entry["error"]]
         full = sum(entry["result"]["fully_optimized"] for entry in entries if not entry["error"])
         done = f"{len(entries) - len(failed)} of {len(entries)} models optimized, {full} of them fully"
-        self._line("summary", f"{done}; {copied} other files copied", "bold red" if failed else "bold green")
+        self._line("summary", f"{done}; other files copied: {copied}", "bold red" if failed else "bold green")
         for name in failed:
             self._line("failed", name, "red")
 
@@ -83,6 +92,8 @@ class Display:
             self._line("  left", f"{block['node']}: {block['reason']}", "yellow")
         if len(left) > len(shown):
             self._line("  left", f"{len(left) - len(shown)} more, which -v lists", "yellow")
+        for shortfall in () if left else result["shortfalls"]:
+            self._line("not fully optimized", shortfall, "yellow")
         for flag, change in result["changes"].items():
             self._line(flag, change, "magenta")
         for note in result["notes"]:
@@ -96,7 +107,7 @@ class Display:
         if check["status"] == "passed":
             difference = f"largest difference {check['largest_difference']:.1e}"
             self._line("verified", f"{difference} over {check['samples']} samples, on {check['where']}", "green")
-        elif check["status"] == "unverified":
+        elif check["status"] == "skipped":
             self._line("unverified", check["reason"], "yellow")
 
     def _line(self, label: str, message: str, style: str = "cyan", console: Console | None = None) -> None:

@@ -18,7 +18,6 @@ _RENAMED: dict[str, tuple[str, Any]] = {
     "num_heads": ("num_heads", int),
     "hidden_size": ("hidden_size", int),
     "input_int32": ("input_int32", None),
-    "use_external_data_format": ("external_data", None),
     "convert_to_packing_mode": ("remove_padding", None),
     "enable_gelu_approximation": ("gelu_approximation", None),
     "enable_gemm_fast_gelu": ("gemm_fast_gelu", None),
@@ -51,7 +50,13 @@ _IDLE = {
     "no_attention_mask": "dropping the mask would change results, so it is kept",
     "use_group_norm_channels_first": "GroupNorm's CUDA kernel takes channels last only",
 }
-_OTHER_SWITCHES = ("only_onnxruntime", "use_gpu", "use_mask_index", "use_raw_attention_mask")
+_OTHER_SWITCHES = (
+    "only_onnxruntime",
+    "use_external_data_format",
+    "use_gpu",
+    "use_mask_index",
+    "use_raw_attention_mask",
+)
 
 _TYPES: dict[str, Any] = {
     **dict.fromkeys((*_DISABLING, *_IDLE, *_OTHER_SWITCHES)),
@@ -95,6 +100,8 @@ def translate(flags: dict[str, Any]) -> list[str]:
     flags["make_parents"] = "output" in given
     flags["disable"] += tuple(rules for name, rules in _DISABLING.items() if name in given)
     notices = [f"--{name} does nothing here: {reason}" for name, reason in _IDLE.items() if name in given]
+    if "use_external_data_format" in given:
+        flags["external_data"] = ".data"  # scripts go on to copy the side file by this name
     if "only_onnxruntime" in given:
         flags["disable"] += tuple(_DISABLING.values())
         notices.append(

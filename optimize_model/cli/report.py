@@ -25,28 +25,30 @@ def attempt(
 ) -> Entry:
     """Optimizes one model. Any failure becomes part of the entry."""
     try:
-        return entry(
-            source, output, optimize(source, output, progress=progress, **arguments), None, arguments["dry_run"]
-        )
-    except OptimizeError as error:
-        return entry(source, output, error.result, error)
-    except MemoryError:
-        return entry(source, output, None, OptimizeError("out of memory; --no-verify and --jobs 1 need the least"))
+        result = optimize(source, output, progress=progress, **arguments)
     except Exception as error:
-        return entry(source, output, None, OptimizeError(_internal(error)))
+        return failure(source, output, explained(error))
+    return _entry(source, output, result) | {"written": not arguments["dry_run"]}
 
 
-def entry(
-    source: Path, output: Path | None, result: Result | None, error: OptimizeError | None, dry_run: bool = False
-) -> Entry:
-    return {
-        "input": str(source),
-        "output": output and str(output),
-        "written": error is None and not dry_run,
-        "exit_status": error.exit_status if error else 0,
-        "error": error and str(error),
-        "result": result and _result(result),
-    }
+def failure(source: Path, output: Path | None, error: OptimizeError) -> Entry:
+    return _entry(source, output, error.result) | {"exit_status": error.exit_status, "error": str(error)}
+
+
+def explained(error: Exception) -> OptimizeError:
+    """One line in place of a traceback. For a fault of ours, it names the innermost place in our code."""
+    if isinstance(error, OptimizeError):
+        return error
+    if isinstance(error, MemoryError):
+        return OptimizeError("out of memory; --no-verify and --jobs 1 need the least")
+    if isinstance(error, OSError):
+        return OptimizeError(str(error))
+    package = Path(__file__).parents[1]
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [frame for frame in frames if Path(frame.filename).is_relative_to(package)][-1]
+    place = f"{Path(ours.filename).relative_to(package).as_posix()}:{ours.lineno}"
+    message = " ".join(str(error).split())[:200]
+    return OptimizeError(f"internal error at {place} ({type(error).__name__}: {message}); please report it")
 
 
 def to_json(entries: list[Entry], arguments: dict[str, Any], exit_status: int) -> bytes:
@@ -54,6 +56,11 @@ def to_json(entries: list[Entry], arguments: dict[str, Any], exit_status: int) -
     options = dict(sorted((flat | dataclasses.asdict(arguments["options"])).items()))
     report = {"schema": SCHEMA, "version": __version__, "exit_status": exit_status, "options": options}
     return json.dumps(report | {"models": entries}, indent=2, default=str).encode() + b"\n"
+
+
+def _entry(source: Path, output: Path | None, result: Result | None) -> Entry:
+    paths = {"input": str(source), "output": output and str(output)}
+    return paths | {"written": False, "exit_status": 0, "error": None, "result": result and _result(result)}
 
 
 def _result(result: Result) -> dict[str, Any]:
@@ -78,12 +85,3 @@ def _result(result: Result) -> dict[str, Any]:
 
 def _statistics(model: Statistics) -> dict[str, Any]:
     return {"nodes": model.nodes, "fused_operators": model.fused_operators, **dataclasses.asdict(model)}
-
-
-def _internal(error: Exception) -> str:
-    """One line in place of a traceback, with the innermost place in our code."""
-    package = Path(__file__).parents[1]
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = [frame for frame in frames if Path(frame.filename).is_relative_to(package)][-1]
-    place = f"{Path(ours.filename).relative_to(package).as_posix()}:{ours.lineno}"
-    return f"internal error at {place} ({type(error).__name__}: {' '.join(str(error).split())[:200]}); please report it"

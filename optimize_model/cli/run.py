@@ -12,7 +12,7 @@ from ..job import check_choices
 from ..storage import check_writable, copy_atomically, make_folder, write_atomically
 from . import folders
 from .display import Display
-from .report import Entry, attempt, to_json
+from .report import Entry, attempt, explained, to_json
 from .workers import Stopped, attempt_all, signals_as_exceptions
 
 
@@ -54,9 +54,10 @@ def run(
             if report:
                 write_atomically(report, to_json(entries, arguments, status))
             return status
-    except OptimizeError as error:
-        display.error(str(error))
-        return error.exit_status
+    except Exception as error:
+        cause = explained(error)
+        display.error(str(cause))
+        return cause.exit_status
     except Stopped as stop:
         display.error("interrupted")
         return stop.exit_status

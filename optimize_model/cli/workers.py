@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import OptimizeError
-from .report import Entry, attempt, entry
+from .report import Entry, attempt, failure
 
 
 class Stopped(BaseException):
@@ -56,7 +56,7 @@ def attempt_all(
                 pair = waiting.pop()
                 receiver, sender = context.Pipe(duplex=False)
                 process: BaseProcess = context.Process(target=_work, args=(*pair, arguments, sender), daemon=True)
-                process.start()
+                _start_deaf_to_ctrl_c(process)
                 running[receiver] = process, pair
                 sender.close()
             ready: Any = wait(list(running))[0]
@@ -66,12 +66,21 @@ def attempt_all(
             process, pair = running.pop(ready)
             process.join()
             death = f"its process ended with status {process.exitcode}; if memory ran out, --no-verify needs less"
-            yield found or entry(*pair, None, OptimizeError(death))
+            yield found or failure(*pair, OptimizeError(death))
     finally:
         for process, _ in running.values():
             process.terminate()
         for process, _ in running.values():
             process.join()
+
+
+def _start_deaf_to_ctrl_c(process: BaseProcess) -> None:
+    """A terminal sends Ctrl-C to the whole group, and a process that is still importing would print a traceback."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        process.start()
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def _work(source: Path, output: Path | None, arguments: dict[str, Any], sender: Any) -> None:

@@ -39,6 +39,8 @@ GPT = Handler(
 )
 # Some autoencoders are convolutions only.
 VAE = Handler("vae", "mmdit unet vae_decoder vae_encoder", needs=("Norm",))
+# No transformer, so there is nothing to miss.
+OTHER = Handler("other", "", needs=())
 
 _BY_NAME = {name: handler for handler in (BERT, BART, GPT, VAE) for name in (handler.name, *handler.aliases.split())}
 
@@ -51,9 +53,12 @@ def named(model_type: str) -> Handler | None:
     return _BY_NAME.get(name)
 
 
-def detect(signature: Signature) -> Handler:
+def detect(signature: Signature, blocks: Blocks, operators: Collection[str]) -> Handler:
     if signature.kind is Kind.LATENT:
         return VAE
+    attends = blocks.left or any("Attention" in name for name in operators)
+    if not attends and signature.kind in (Kind.IMAGE, Kind.AUDIO, Kind.OTHER):
+        return OTHER
     if signature.kind is Kind.ENCODER_DECODER or signature.with_role(Role.CONTEXT, Role.CROSS_PAST):
         return BART
     return GPT if signature.kind in (Kind.DECODER, Kind.WITH_PAST, Kind.MERGED) else BERT

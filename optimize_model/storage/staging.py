@@ -20,8 +20,11 @@ from optimize_model.storage.writing import Serialized, write_pieces
 
 
 @contextlib.contextmanager
-def stage(model: ir.Model, destination: Path | None, *, external_data: bool = False) -> Iterator["Staged"]:
-    """Writes the model beside `destination`, or in the system's temporary folder. Only `commit` makes it last."""
+def stage(model: ir.Model, destination: Path | None, *, external_data: bool | str = False) -> Iterator["Staged"]:
+    """Writes the model beside `destination`, or in the system's temporary folder. Only `commit` makes it last.
+
+    `external_data` forces a side file; a string is also the ending of its name.
+    """
     with scratch_folder(destination) as folder:
         with writing(destination):
             staged = Staged(model, folder, destination, external_data)
@@ -31,7 +34,7 @@ def stage(model: ir.Model, destination: Path | None, *, external_data: bool = Fa
 class Staged:
     """A model that is complete on disk. `path` can be loaded, and follows the model when it is committed."""
 
-    def __init__(self, model: ir.Model, folder: Path, destination: Path | None, external_data: bool) -> None:
+    def __init__(self, model: ir.Model, folder: Path, destination: Path | None, external_data: bool | str) -> None:
         self.path = folder / "model.onnx"
         self._destination = destination
         self._source: Path | None = model.meta.get(SOURCE_KEY)
@@ -40,7 +43,7 @@ class Staged:
         graph = serialized.single_file()
         self.size = 0
         if serialized.side_file and (external_data or wire.size_of(graph) > limits.MAX_SINGLE_FILE_BYTES):
-            self._side = folder / self._choose_side_name()
+            self._side = folder / self._choose_side_name(external_data if isinstance(external_data, str) else "_data")
             graph = serialized.graph_file(self._side.name)
             write_pieces(self._side, serialized.side_file)
             self.size += wire.size_of(serialized.side_file)
@@ -97,11 +100,11 @@ class Staged:
             os.replace(self.path, destination)
             bridge.unlink()
 
-    def _choose_side_name(self) -> str:
+    def _choose_side_name(self, ending: str) -> str:
         if self._destination is None:
-            return f"{self.path.name}_data"
+            return f"{self.path.name}{ending}"
         # The name is stored in the graph, which takes UTF-8 only.
-        usual = f"{self._destination.name}_data".encode(errors="replace").decode()
+        usual = f"{self._destination.name}{ending}".encode(errors="replace").decode()
         names = itertools.chain([usual], (f"{usual}_{number}" for number in itertools.count(1)))
         return next(name for name in names if not self._used_by_another_model(self._destination.with_name(name)))
 

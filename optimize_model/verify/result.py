@@ -20,7 +20,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verification:
-    status: Literal["passed", "failed", "unverified"]
+    status: Literal["passed", "failed", "unverified", "skipped"]
     reason: str = ""
     """One line; empty when passed."""
     samples: int = 0

@@ -4,8 +4,8 @@ import contextlib
 import ctypes
 import functools
 import re
-import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -74,16 +74,16 @@ class Session:
     def run(self, feeds: Feeds) -> Outputs:
         options = _runtime().RunOptions()
         options.log_severity_level = _FATAL_ONLY
-        watchdog = threading.Timer(RUN_LIMIT_SECONDS, setattr, (options, "terminate", True))
-        watchdog.start()
-        try:
-            return dict(zip(self.outputs, self.run_unguarded(feeds, options)))
-        except Exception as error:  # The runtime's exceptions share no other base.
-            if options.terminate:
+        with ThreadPoolExecutor(1) as helper:  # This thread stays free for the limit, and for Ctrl-C.
+            try:
+                outputs = helper.submit(self.run_unguarded, feeds, options).result(RUN_LIMIT_SECONDS)
+            except TimeoutError as error:
                 raise TimedOut(f"a run took more than {RUN_LIMIT_SECONDS:g} s") from error
-            raise Refused(_one_line(error)) from error
-        finally:
-            watchdog.cancel()
+            except Exception as error:  # The runtime's exceptions share no other base.
+                raise Refused(_one_line(error)) from error
+            finally:
+                options.terminate = True
+        return dict(zip(self.outputs, outputs))
 
     def run_unguarded(self, feeds: Feeds, options: Any = None) -> list[Any]:
         """A run with no time limit and none of its overhead."""

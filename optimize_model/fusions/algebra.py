@@ -56,7 +56,7 @@ def upstream(value: ir.Value, depth: int = _MAX_DEPTH) -> Iterator[ir.Value]:
         value, depth = pending.popleft()
         yield value
         if depth and (node := producer(value, *ARITHMETIC)) is not None:
-            fresh = [item for item in dict.fromkeys(operands(node)) if item not in seen and not facts.is_constant(item)]
+            fresh = [item for item in dict.fromkeys(operands(node)) if item not in seen]
             seen.update(fresh)
             pending.extend((item, depth - 1) for item in fresh)
 

@@ -64,10 +64,10 @@ def fuse_embedding(g: Builder, node: ir.Node) -> Replacement | None:
         _NAME,
         2 if sole_consumer(total) is norm else 3,
         _kernel_ids(g, word, tokens),
-        segment and _kernel_ids(g, segment, tokens),
+        _kernel_ids(g, segment, tokens) if segment else None,
         word.table,
         position.table,
-        segment and segment.table,
+        segment.table if segment else None,
         norm.inputs[1],
         optional(norm, 2) or g.constant(np.zeros(facts.width(total)), facts.dtype(total), "zeros"),
         None,  # its mask_index output counts ones, which says nothing of left padding
@@ -79,7 +79,7 @@ def fuse_embedding(g: Builder, node: ir.Node) -> Replacement | None:
 
 def _terms(addition: ir.Node) -> list[ir.Value] | None:
     """The two or three terms of a sum."""
-    terms = []
+    terms: list[ir.Value] = []
     for value in operands(addition):
         inner = private_producer(value, "Add")
         terms += operands(inner) if inner else [value]
@@ -96,11 +96,11 @@ def _read_lookup(g: Builder, term: ir.Value, width: int) -> Lookup | None:
         table, ids = operands(gather)
         if not _is_weight(table) or facts.shape(table)[1:] != (width,) or facts.axis_of(gather, 0) != 0:
             return None
-        tokens = ((1, 1) + view.shape[:-1])[-2:]
+        tokens = (1, 1, *view.shape[:-1])[-2:]
         return _counted(g, table, ids, tokens) or Lookup(table, g.reshape(ids, tokens))
     if not _is_weight(source) or facts.shape(source)[-1:] != (width,):
         return None
-    batch, length, _ = ((1, 1) + view.shape)[-3:]
+    batch, length, _ = (1, 1, *view.shape)[-3:]
     start = exact_quotient(view.offset, width)
     whole_rows = view.reshaped([batch * length * width])
     if start is None or whole_rows is None or whole_rows.factors != [Factor(batch * length * width, 1)]:

@@ -104,7 +104,7 @@ class Builder:
         return measure.shape_tensor(self, tuple(dims))
 
     def size_scalar(self, dim: Dim) -> ir.Value:
-        return self.constant(dim) if isinstance(dim, int) else self.Squeeze(self.shape_tensor([dim]), [0])
+        return measure.size_scalar(self, dim)
 
     def range(self, start: Dim, limit: Dim) -> ir.Value:
         return self.Range(self.size_scalar(start), self.size_scalar(limit), self.constant(1))

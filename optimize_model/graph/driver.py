@@ -74,6 +74,7 @@ class _Driver:
             node = pending.popleft()
             if node.graph is not None:
                 pending.extendleft(reversed(self._visit(node, scope)))
+                scope.passed.add(node)
         self.changed |= sizes.version != version
 
     def _visit(self, node: ir.Node, scope: Scope) -> list[ir.Node]:

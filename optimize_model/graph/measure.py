@@ -32,13 +32,23 @@ def shape_tensor(g: Builder, dims: Shape) -> ir.Value:
     return pieces[0] if len(pieces) == 1 else g.Concat(*pieces, axis=0)
 
 
+def size_scalar(g: Builder, dim: Dim) -> ir.Value:
+    if isinstance(dim, int):
+        return g.constant(dim)
+    if found := g.scope.measure(dim):
+        return g.Gather(g.Shape(found[0]), g.constant(found[1]))
+    return g.Squeeze(_size(g, dim), [0])
+
+
 def _size(g: Builder, dim: Dim) -> ir.Value:
     """One size, as a tensor of shape (1,)."""
     if isinstance(dim, int):
         return g.constant([dim])
     if found := g.scope.measure(dim):
         value, axis = found
-        return g.Shape(value) if facts.rank(value) == 1 else g.Gather(g.Shape(value), [axis])
+        if facts.rank(value) == 1:
+            return g.Shape(value)
+        return g.Shape(value, start=axis, end=axis + 1) if g.program.opset >= 15 else g.Gather(g.Shape(value), [axis])
     if atom := as_atom(dim):
         return _function(g, atom)
     # Added terms first, so that the others can be subtracted; the constant last.

@@ -52,6 +52,7 @@ class Scope:
         self.sizes = sizes
         self.outer = outer
         self.position: ir.Node | None = None  # the node being visited
+        self.passed: set[ir.Node] = set()
         self._nodes: dict[Hashable, ir.Node] = {}
         self._measures: dict[Dim, tuple[ir.Value, int]] = {}
         # Callers feed dummies, of any size, to the inputs that a branch ignores. So it measures those it reads.
@@ -67,6 +68,10 @@ class Scope:
         if node is not None and node.graph is not None:
             return node
         return self.outer.find(key) if self.outer else None
+
+    def is_ahead(self, node: ir.Node) -> bool:
+        """Whether the sweep of this graph has yet to pass the node, so that a rule may replace its results too."""
+        return node.graph is self.graph and node not in self.passed
 
     def add(self, key: Hashable, node: ir.Node) -> None:
         self._nodes[key] = node

@@ -13,11 +13,15 @@ from . import (
     joining,
     layout,
     logic,
+    matmuls,
     noops,
+    portable,
     reductions,
     sequences,
+    slicing,
     spelling,
     transposes,
+    weights,
 )
 
 CANONICAL = RuleSet(
@@ -30,8 +34,20 @@ CANONICAL = RuleSet(
     broadcasting.rules,
     transposes.rules,
     joining.rules,
+    slicing.rules,
     logic.rules,
     arithmetic.rules,
     reductions.rules,
 )
-FINAL = RuleSet(transposes.final, joining.final, logic.final, arithmetic.final, reductions.final)
+FINAL = RuleSet(
+    weights.final,
+    portable.final,
+    matmuls.final,
+    casts.final,
+    layout.final,
+    transposes.final,
+    joining.final,
+    slicing.final,
+    logic.final,
+    arithmetic.final,
+)

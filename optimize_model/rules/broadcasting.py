@@ -6,13 +6,15 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.nodes import attribute, is_private, op, operands, private_producer, producer
+from ..graph.nodes import attribute, is_private, op, operands, private_producer, producer, sole_consumer
 from ..graph.ops import ELEMENTWISE, LAYOUT
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import View, plan
 from .operands import aligned, data_inputs, on_data
 
 rules = RuleSet()
+
+_MAX_DETOUR = 8  # nodes
 
 
 def unexpanded(g: Builder, value: ir.Value) -> ir.Value:
@@ -25,6 +27,20 @@ def unexpanded(g: Builder, value: ir.Value) -> ir.Value:
     return value
 
 
+def _readers_rejoin(value: ir.Value) -> bool:
+    """Whether element-wise operators alone read the value and lead to one result, which one Expand can repeat."""
+    maker, ends = value.producer(), set()
+    for node in value.consumers():
+        if op(node) not in ELEMENTWISE or maker is None or node.graph is not maker.graph:
+            return False
+        for _ in range(_MAX_DETOUR):
+            following = sole_consumer(node.outputs[0])
+            if following is not None and op(following) in ELEMENTWISE:
+                node = following
+        ends.add(node)
+    return len(ends) == 1 and not value.is_graph_output()
+
+
 @rules.on(*ELEMENTWISE)
 def expand_late(g: Builder, node: ir.Node) -> Replacement | None:
     """An element-wise operator broadcasts by itself, so an Expand before it moves after it or goes."""
@@ -33,7 +49,7 @@ def expand_late(g: Builder, node: ir.Node) -> Replacement | None:
     if not repeated or op(node) == "Identity":
         return None
     # The new node is a reader too, so who else reads must be asked first.
-    frees_one = any(map(is_private, repeated))
+    frees_one = any(is_private(value) or _readers_rejoin(value) for value in repeated)
     small, dims = on_data(g, node, [unexpanded(g, value) for value in data]), facts.shape(node.outputs[0])
     return g.expand(small, dims) if frees_one or facts.shape(small) == dims else None
 

@@ -6,12 +6,15 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.nodes import is_private, op, operands, producer
-from ..graph.ops import LAYOUT, RESHAPES
+from ..graph.dims import Shape
+from ..graph.nodes import is_private, op, operands, private_producer, producer
+from ..graph.ops import ELEMENTWISE, LAYOUT, RESHAPES
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import plan, read_view
+from .operands import data_inputs, is_single, on_data
 
 rules = RuleSet()
+final = RuleSet()
 
 
 @rules.on(*LAYOUT)
@@ -42,3 +45,70 @@ def spell_reshape(g: Builder, node: ir.Node) -> Replacement | None:
     if x is operands(node)[0] and op(node) == "Flatten" and facts.fact(x).shape != dims:
         return None  # it has no target to compute
     return g.reshape(x, dims)
+
+
+def _same_move(one: ir.Node, other: ir.Node) -> bool:
+    """Whether two layout nodes take the same shape to the same shape in the same way."""
+    ends = [(facts.fact(node.inputs[0]).shape, facts.fact(node.outputs[0]).shape) for node in (one, other)]
+    perms = [facts.permutation(node) if op(node) == "Transpose" else None for node in (one, other)]
+    return op(other) in LAYOUT and None not in ends[0] and ends[0] == ends[1] and perms[0] == perms[1]
+
+
+def _moved_elsewhere(value: ir.Value, move: ir.Node) -> bool:
+    return any(
+        other is not move and other.inputs[0] is value and _same_move(move, other) for other in value.consumers()
+    )
+
+
+def _on_layout(g: Builder, node: ir.Node, data: dict[ir.Value, ir.Value]) -> ir.Value:
+    """An element-wise node on other data. Its remaining operands have one element and must not raise the rank."""
+    rank = facts.rank(next(iter(data.values())))
+    singles = {v: g.reshape(v, ()) for v in data_inputs(node) if v not in data and facts.rank(v) > rank}
+    return on_data(g, node, [data.get(value) or singles.get(value) or value for value in data_inputs(node)])
+
+
+def _laid_out(node: ir.Node) -> list[ir.Value]:
+    """The operands whose layout matters to an element-wise node."""
+    data = list(dict.fromkeys(data_inputs(node)))
+    return [value for value in data if not is_single(value)] or [v for v in data if producer(v, *LAYOUT)]
+
+
+@final.on(*ELEMENTWISE)
+def layout_late(g: Builder, node: ir.Node) -> Replacement | None:
+    """Element-wise work comes before a reshape or transpose, so that operands share one and chains of them meet."""
+    result = node.outputs[0]
+    if op(node) == "Identity" or facts.fact(result).contents is not None or facts.is_fixed(result):
+        return None
+    data = _laid_out(node)
+    moves = [move for value in data if (move := private_producer(value, *LAYOUT))]
+    if not moves or len(moves) < len(data) or not all(_same_move(moves[0], move) for move in moves):
+        return None
+    first = moves[0]
+    if facts.shape(result) != facts.shape(data[0]) or any(_moved_elsewhere(operands(m)[0], m) for m in moves):
+        return None
+    if op(first) == "Transpose" and facts.dtype(result).itemsize > facts.dtype(data[0]).itemsize:
+        return None  # there would be more bytes to move
+    early = _on_layout(g, node, {move.outputs[0]: operands(move)[0] for move in moves})
+    return g.copy(first, early, *first.inputs[1:])
+
+
+@final.on(*LAYOUT)
+def layout_early(g: Builder, node: ir.Node) -> Replacement | None:
+    """A reshape of an element-wise result moves to the operands, where it cancels or exists already."""
+    result = node.outputs[0]
+    step = private_producer(node.inputs[0], *ELEMENTWISE)
+    if step is None or facts.fact(result).contents is not None:
+        return None
+    data = _laid_out(step)
+    if not data or any(facts.shape(value) != facts.shape(step.outputs[0]) for value in data):
+        return None
+    undone = [value for value in data if op(node) in RESHAPES and _is_reshape_of(value, facts.shape(result))]
+    added = [value for value in data if value not in undone and not _moved_elsewhere(value, node)]
+    if len(added) > len(undone):
+        return None
+    return _on_layout(g, step, {value: g.copy(node, value, *node.inputs[1:]) for value in data})
+
+
+def _is_reshape_of(value: ir.Value, dims: Shape) -> bool:
+    node = private_producer(value, *RESHAPES)
+    return node is not None and facts.fact(node.inputs[0]).shape == dims

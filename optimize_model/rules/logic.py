@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.nodes import both_orders, op, operands, producer
+from ..graph.nodes import both_orders, need, op, operands, optional, private_producer, producer
 from ..graph.rule import Replacement, RuleSet
+from .arithmetic import scaled
 from .operands import uniform
 
 rules = RuleSet()
 final = RuleSet()
+
+_ABOVE, _BELOW = ("Greater", "GreaterOrEqual"), ("Less", "LessOrEqual")
 
 
 @rules.on("Not", "Neg")
@@ -47,3 +52,43 @@ def absorb_operand(g: Builder, node: ir.Node) -> Replacement | None:
     ):
         return g.expand(g.scalar(decisive, result), facts.shape(result))
     return None
+
+
+@final.on("Where")
+def leaky_relu(g: Builder, node: ir.Node) -> Replacement | None:
+    """Keeping positive numbers and scaling the others is LeakyRelu."""
+    condition, *branches = operands(node)
+    comparison = producer(condition, *_ABOVE, *_BELOW)
+    for x, zero in both_orders(comparison) if comparison else ():
+        assert comparison is not None
+        kept, other = branches if (op(comparison) in _ABOVE) == (x is comparison.inputs[0]) else branches[::-1]
+        if kept is x and facts.scalar_for(zero, x) == 0 and (slope := scaled(other)) is not None and slope[0] is x:
+            need(facts.dtype(x) in (ir.DataType.FLOAT, ir.DataType.FLOAT16), "LeakyRelu's slope is a float32")
+            return g.LeakyRelu(x, alpha=float(slope[1]))
+    return None
+
+
+def _bounds(node: ir.Node) -> tuple[ir.Value | None, ir.Value | None]:
+    return optional(node, 1), optional(node, 2)
+
+
+def _number(bound: ir.Value | None, default: float) -> float:
+    return default if bound is None else facts.array(bound).item()
+
+
+@final.on("Clip")
+def merge_clips(g: Builder, node: ir.Node) -> Replacement | None:
+    """Clipping twice is clipping once to the tighter bounds."""
+    inner = private_producer(node.inputs[0], "Clip", "Relu")
+    if inner is None:
+        return None
+    x = operands(inner)[0]
+    first_low, first_high = (g.scalar(0, x), None) if op(inner) == "Relu" else _bounds(inner)
+    low, high = _bounds(node)
+    # Clip applies its lower bound first, so this order needs no look at the numbers.
+    if first_high is None and low is None:
+        return g.Clip(x, first_low, high)
+    low = max(first_low, low, key=lambda bound: _number(bound, -math.inf))
+    high = min(first_high, high, key=lambda bound: _number(bound, math.inf))
+    need(_number(low, -math.inf) <= _number(high, math.inf), "the ranges do not overlap")
+    return g.Clip(x, low, high)

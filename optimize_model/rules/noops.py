@@ -43,6 +43,12 @@ def drop_same_shape(g: Builder, node: ir.Node) -> Replacement | None:
     return x if forwards and facts.shape(x) == facts.shape(node.outputs[0]) else None
 
 
+@rules.on("Pad")
+def drop_empty_padding(g: Builder, node: ir.Node) -> Replacement | None:
+    """Padding by nothing changes nothing."""
+    return None if any(facts.integers(node.inputs[1])) else node.inputs[0]
+
+
 @rules.on(*_NEUTRAL)
 def drop_neutral_operand(g: Builder, node: ir.Node) -> Replacement | None:
     """Adding 0 or multiplying by 1 changes nothing but, through broadcasting, perhaps the shape."""

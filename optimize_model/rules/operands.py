@@ -50,3 +50,13 @@ def need_free_rounding(value: ir.Value, distance: int = _STEP_DISTANCE) -> None:
         need(name not in _STEPS and (name != "Cast" or facts.is_float(result)), "its last bit decides a later step")
         if distance > 1 and (name in ELEMENTWISE or name in MOVEMENT) and facts.is_float(result):
             need_free_rounding(result, distance - 1)
+
+
+def need_full_precision(value: ir.Value) -> None:
+    """In half precision the order of the steps is often chosen to keep a number in range."""
+    need(facts.dtype(value) in (ir.DataType.FLOAT, ir.DataType.DOUBLE), "it is not in full precision")
+
+
+def is_single(value: ir.Value) -> bool:
+    """Whether the tensor has one element, which broadcasts alike against any layout."""
+    return all(dim == 1 for dim in facts.shape(value))

@@ -11,7 +11,6 @@ from ..graph.ops import REDUCTIONS, RESHAPES
 from ..graph.rule import Replacement, RuleSet
 
 rules = RuleSet()
-final = RuleSet()
 
 
 @rules.on("Softmax", "LogSoftmax")

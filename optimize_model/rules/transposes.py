@@ -7,7 +7,7 @@ import onnx_ir as ir
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import Shape
-from ..graph.nodes import only_first_output_used, op, operands, producer
+from ..graph.nodes import is_private, only_first_output_used, op, operands, producer
 from ..graph.ops import ELEMENTWISE, NORMS
 from ..graph.rule import Replacement, RuleSet
 from .operands import aligned, data_inputs, on_data
@@ -84,3 +84,17 @@ def cancel_transposes(g: Builder, node: ir.Node) -> Replacement | None:
         result = on_data(g, inner, [moved[value] for value in data_inputs(inner)])
         moved[inner.outputs[0]] = result
     return g.reshape(moved[operands(node)[0]], facts.shape(node.outputs[0]))
+
+
+@final.on("Gather")
+def gather_before_transpose(g: Builder, node: ir.Node) -> Replacement | None:
+    """Picking one position before a Transpose leaves less to move, or nothing."""
+    x, index = operands(node)
+    transpose = producer(x, "Transpose")
+    if transpose is None or facts.rank(index) != 0:
+        return None
+    perm = facts.permutation(transpose)
+    axis = perm.pop(facts.axis_of(node, 0))
+    if perm != sorted(perm) and not is_private(x):
+        return None
+    return g.transpose(g.Gather(transpose.inputs[0], index, axis=axis), [rest - (rest > axis) for rest in perm])

@@ -1,0 +1,136 @@
+"""Slice, Split and Gather as pieces of one axis, and the Concat that puts pieces together."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ..graph import facts
+from ..graph.builder import Builder
+from ..graph.dims import Dim
+from ..graph.infer.movement import slice_position
+from ..graph.nodes import Refusal, need, op, operands, optional, private_producer, producer, sole_consumer
+from ..graph.ops import RESHAPES
+from ..graph.rule import Replacement, RuleSet
+from ..graph.view import SELECTIONS
+
+rules = RuleSet()
+final = RuleSet()
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive positions along one axis of `source`."""
+
+    source: ir.Value
+    axis: int
+    start: Dim
+    length: Dim
+
+
+def _sliced_axes(node: ir.Node) -> list[int]:
+    given, rank = optional(node, 3), facts.rank(operands(node)[0])
+    return [axis % rank for axis in (range(facts.width(operands(node)[1])) if given is None else facts.integers(given))]
+
+
+def _steps(node: ir.Node) -> list[int]:
+    return [1] * len(_sliced_axes(node)) if optional(node, 4) is None else facts.integers(node.inputs[4])
+
+
+def read_piece(g: Builder, value: ir.Value) -> Piece | None:
+    node = producer(value, *SELECTIONS)
+    try:
+        return None if node is None else _piece(g, node, value)
+    except Refusal:
+        return None
+
+
+def _piece(g: Builder, node: ir.Node, value: ir.Value) -> Piece:
+    source = operands(node)[0]
+    if op(node) == "Slice":
+        need(_steps(node) == [1], "it has steps or several axes")
+        (axis,), (start,) = _sliced_axes(node), facts.contents(node.inputs[1])
+        return Piece(source, axis, slice_position(g.sizes, start, facts.shape(source)[axis]), facts.shape(value)[axis])
+    axis = facts.axis_of(node, 0)
+    if op(node) == "Split":
+        start = sum(facts.shape(part)[axis] for part in node.outputs[: value.index()])
+        return Piece(source, axis, start, facts.shape(value)[axis])
+    need(facts.shape(operands(node)[1]) in ((), (1,)), "it picks several positions")
+    (index,) = facts.integers(node.inputs[1])
+    return Piece(source, axis, index + (facts.shape(source)[axis] if index < 0 else 0), 1)
+
+
+@rules.on(*SELECTIONS)
+def select_from_concat(g: Builder, node: ir.Node) -> Replacement | None:
+    """A piece of a Concat that is one of its operands is that operand."""
+    concat = producer(node.inputs[0], "Concat")
+    if concat is None:
+        return None
+    axis = facts.axis_of(concat, 0)
+    parts: dict[Piece | None, ir.Value] = {}
+    start: Dim = 0
+    for part in operands(concat):
+        parts[Piece(concat.outputs[0], axis, start, facts.shape(part)[axis])] = part
+        start += facts.shape(part)[axis]
+    found = [parts.get(read_piece(g, value)) for value in node.outputs]
+    return [None if part is None else g.reshape(part, facts.shape(old)) for part, old in zip(found, node.outputs)]
+
+
+@rules.on("Concat")
+def rejoin_pieces(g: Builder, node: ir.Node) -> Replacement | None:
+    """Joining the pieces of a tensor in their order gives the tensor."""
+    first = read_piece(g, operands(node)[0])
+    if first is None or facts.shape(first.source) != facts.shape(node.outputs[0]):
+        return None
+    axis = facts.axis_of(node, 0)
+    start: Dim = 0
+    for part in operands(node):
+        if read_piece(g, part) != Piece(first.source, axis, start, facts.shape(part)[axis]):
+            return None
+        start += facts.shape(part)[axis]
+    return first.source
+
+
+@final.on("Slice")
+def merge_slices(g: Builder, node: ir.Node) -> Replacement | None:
+    """One Slice cuts several axes, or one axis twice."""
+    inner = private_producer(node.inputs[0], "Slice")
+    if inner is None:
+        return None
+    axes = _sliced_axes(inner) + _sliced_axes(node)
+    if len(set(axes)) == len(axes):
+        starts, ends = (facts.integers(inner.inputs[i]) + facts.integers(node.inputs[i]) for i in (1, 2))
+        return g.Slice(inner.inputs[0], starts, ends, axes, _steps(inner) + _steps(node))
+    first, second = _piece(g, inner, inner.outputs[0]), _piece(g, node, node.outputs[0])
+    start = facts.static(first.start + second.start)
+    return g.slice(first.source, first.axis, start, start + facts.static(second.length))
+
+
+@final.on("Slice", "Gather")
+def split_once(g: Builder, node: ir.Node) -> Replacement | None:
+    """Slices or Gathers that share out a whole axis are one Split."""
+    own = read_piece(g, node.outputs[0])
+    if own is None or facts.fact(own.source).contents is not None or facts.is_fixed(own.source):
+        return None
+    siblings = {}
+    for reader in own.source.consumers():
+        result = reader.outputs[0]
+        piece = read_piece(g, result) if op(reader) != "Split" and g.scope.is_ahead(reader) else None
+        if piece and (piece.source, piece.axis) == (own.source, own.axis) and _needs_no_squeeze(result, own.source):
+            siblings[piece.start] = result, facts.static(piece.length)
+    results: list[ir.Value] = []
+    lengths: list[int] = []
+    while (found := siblings.pop(sum(lengths), None)) is not None:
+        results.append(found[0])
+        lengths.append(found[1])
+    if len(results) < 2 or node.outputs[0] not in results or sum(lengths) != facts.shape(own.source)[own.axis]:
+        return None
+    parts = g.multi("Split", len(lengths), own.source, lengths, axis=own.axis)
+    return {old: g.reshape(part, facts.shape(old)) for old, part in zip(results, parts)}
+
+
+def _needs_no_squeeze(piece: ir.Value, source: ir.Value) -> bool:
+    """A scalar index drops its axis and Split does not, which is free only where a reshape follows."""
+    reader = sole_consumer(piece)
+    return facts.rank(piece) == facts.rank(source) or (reader is not None and op(reader) in RESHAPES)

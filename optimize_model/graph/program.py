@@ -38,6 +38,7 @@ class Program:
     strict: bool = False  # a rule that crashes or never settles is an error, not a lost rewrite
     steps: list[Step] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # lines for the report
+    unfused: list[tuple[str, str]] = field(default_factory=list)  # the node of each attention block left, and why
 
     def __post_init__(self) -> None:
         if self.model.opset_imports.get("", opsets.OLDEST) < opsets.OLDEST:
@@ -55,6 +56,11 @@ class Program:
     @property
     def graph(self) -> ir.Graph:
         return self.model.graph
+
+    @property
+    def bits(self) -> list[ir.Value]:
+        """The inputs that hold only 0 and 1."""
+        return [value for value in self.graph.inputs if value.name in self.mask_inputs]
 
     def sizes(self, graph: ir.Graph, outer: Sizes | None = None) -> Sizes:
         if graph not in self._sizes:

@@ -4,28 +4,49 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import onnx_ir as ir
 
-from ..fusions import activations, biases, embedding, group_norm, norms, skip_norm, upsampling
+from ..fusions import (
+    activations,
+    attention,
+    biases,
+    diffusion,
+    embedding,
+    gemm_fast_gelu,
+    group_norm,
+    norms,
+    projections,
+    rotary,
+    skip_norm,
+    upsampling,
+)
+from ..fusions.attention.census import take_census
 from ..graph.builder import Builder
 from ..graph.driver import rewrite
+from ..graph.facts import HALF_TYPES
 from ..graph.nodes import CORE, op
 from ..graph.program import Program
 from ..graph.rule import Rule, RuleSet
-from ..rules import CANONICAL, FINAL
+from ..rules import CANONICAL, FINAL, indexing, products
 from ..targets import activations as activation_kernels
-from ..targets import channels_last, diffusion, kernels
+from ..targets import attention as attention_kernels
+from ..targets import channels_last, dynamic_axes, float16, input_types, kernels
+from ..targets import rotary as rotary_kernels
+from ..targets.ranges import Sampler
 from .options import FusionOptions
-from .signature import Signature
+from .signature import Axis, Signature
 
+# These give the readers one spelling. They stop after attention, so that the last pass may undo them.
+PREPARATION = RuleSet(indexing.rules, products.rules)
 # Fixed forms, which the readers of attention then see as one node.
-NORMS_AND_ACTIVATIONS = RuleSet(norms.rules, group_norm.rules, activations.rules)
-ATTENTION = RuleSet()
+NORMS_AND_ACTIVATIONS = RuleSet(norms.rules, group_norm.rules, activations.rules, rotary.rules)
+ATTENTION = RuleSet(PREPARATION, projections.rules, attention.rules)
 # Work that nobody reads, and cheaper ways to the same numbers.
 SAVINGS = RuleSet(upsampling.rules)
 # Each `core.` operator has a required rule here, which refuses what the target cannot run.
-LOWERING = RuleSet(activation_kernels.rules, channels_last.lowering)
+LOWERING = RuleSet(attention_kernels.rules, rotary_kernels.rules, activation_kernels.rules, channels_last.lowering)
 # Fusions that only ONNX Runtime's own operators offer.
 RUNTIME_FUSIONS = RuleSet(embedding.rules, skip_norm.rules, biases.rules)
 # CUDA's own, which take what those have left.
@@ -53,23 +74,52 @@ def _admit(g: Builder, node: ir.Node) -> None:
                 rule.rewrite(g, node)
 
 
-def passes(options: FusionOptions, target: str, signature: Signature) -> list[Pass]:
+def passes(options: FusionOptions, target: str, signature: Signature, sampler: Sampler | None = None) -> list[Pass]:
     # Order: dynamic axes; simplify; norms; attention; savings; float16; lowering; runtime fusions; quantize; tidy.
-    stages = [Pass("simplifying", RuleSet())]
+    stages = [Pass("simplifying", PREPARATION)]
+    if options.dynamic_axes:
+        stages.insert(0, Pass("freeing the axes", action=partial(dynamic_axes.free_axes, axes=_fixed_axes(signature))))
     stages.append(Pass("fusing norms and activations", NORMS_AND_ACTIVATIONS))
     if options.gelu_approximation:
         stages.append(Pass("approximating GELU", activations.approximation))
     stages.append(Pass("fusing attention", ATTENTION))
-    stages.append(Pass("removing unread work", SAVINGS))
+    stages.append(Pass("removing unread work", SAVINGS, take_census))
+    if options.float16 or options.float16_io:
+        caches, is_half = signature.presents if options.float16_io else None, signature.precision in HALF_TYPES
+        convert = partial(float16.to_float16, lowering=LOWERING, sampler=sampler, caches=caches, is_half=is_half)
+        stages.append(Pass("converting to float16", RuleSet(), convert))
     stages.append(Pass(f"lowering for {target}", LOWERING))
     if target == "cuda":
         stages.append(Pass("putting channels last", action=channels_last.keep_channels_last))
     stages.append(Pass("fusing residuals and biases", RUNTIME_FUSIONS))
     if target == "cuda":
         stages.append(Pass("fusing for CUDA", CUDA_FUSIONS))
+    if options.input_int32:
+        stages.append(Pass("narrowing the inputs", action=input_types.narrow_inputs))
     stages.append(Pass("tidying", FINAL))
+    if options.gemm_fast_gelu:
+        stages.append(Pass("fusing GemmFastGelu", action=gemm_fast_gelu.fuse_gemm_fast_gelu))
     stages.append(Pass("checking kernels", action=kernels.check_kernels))
     return stages
+
+
+def _fixed_axes(signature: Signature) -> dict[str, dict[int, str]]:
+    """The batch and sequence axes to free. A cache or a single token says nothing about other lengths."""
+    names = {Axis.BATCH: dynamic_axes.BATCH}
+    if not any(Axis.PAST in spec.axes for spec in signature.inputs):
+        names |= dict.fromkeys((Axis.LENGTH, Axis.TOTAL), dynamic_axes.LENGTH)
+    fixed = [
+        (spec.name, index, names[axis], size)
+        for spec in signature.inputs
+        for index, (axis, size) in enumerate(zip(spec.axes, spec.shape))
+        if axis in names and isinstance(size, int)
+    ]
+    axes: dict[str, dict[int, str]] = {}
+    for input_name, index, name, size in fixed:
+        # A smaller axis of the same meaning is one that broadcasts.
+        if size == max(other[3] for other in fixed if other[2] == name) and (size > 1 or name == dynamic_axes.BATCH):
+            axes.setdefault(input_name, {})[index] = name
+    return axes
 
 
 def all_rules() -> list[Rule]:

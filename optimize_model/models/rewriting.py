@@ -7,20 +7,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ..fusions.attention.census import Blocks, count_blocks
 from ..graph.finish import finish
 from ..graph.program import Program, Step
+from ..targets.ranges import Sampler
 from .options import FusionOptions
 from .passes import passes
 from .signature import Signature
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """The attention blocks of a model."""
-
-    fused: int
-    left: tuple[tuple[str, str], ...]  # the node of each block that was left, and why
-    heads: frozenset[tuple[int, int]]  # the head count and hidden size of the fused ones
 
 
 @dataclass(frozen=True)
@@ -40,6 +33,7 @@ def rewrite_model(
     progress: Callable[[str], object] = lambda title: None,
     step_limit: int | None = None,
     strict: bool = False,
+    sampler: Sampler | None = None,
 ) -> Rewritten:
     """Consumes `model`. With `step_limit`, only that many optional rewrites are made, always the same ones."""
     program = Program(
@@ -52,8 +46,8 @@ def rewrite_model(
         strict=strict,
     )
     program.ceiling = max(program.opset, min(program.ceiling, options.opset or program.ceiling))
-    for stage in passes(options, target, signature):
+    for stage in passes(options, target, signature, sampler):
         progress(stage.title)
         stage.run(program)
-    blocks = Blocks(0, (), frozenset())
+    blocks = count_blocks(program)
     return Rewritten(finish(program), blocks, program.steps, program.notes)

@@ -101,8 +101,10 @@ def _grouped(call: Call) -> Inferred:
     (batch, length, width), heads, kv_heads = call.shape(), call.attribute("num_heads"), call.attribute("kv_num_heads")
     size = call.sizes.floor_divide(width, heads if call.has(1) else heads + 2 * kv_heads)
     require_tokens(call, batch, length)
-    # The cache may be a buffer of fixed capacity, so only the run decides how long the present is.
-    return [(batch, length, size * heads), *(call.filled([batch, kv_heads, None, size], output) for output in (1, 2))]
+    # The cache may be a buffer of fixed capacity, and then only the run decides how long the present is.
+    grown = length + (call.shape(3)[2] if call.has(3) else 0)
+    present = [batch, kv_heads, grown if call.entries(6) == [grown] else None, size]
+    return [(batch, length, size * heads), *(call.filled(present, output) for output in (1, 2))]
 
 
 @infers("ms.RemovePadding")

@@ -1,0 +1,84 @@
+"""One attention block as the graph computes it, whatever its layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import onnx_ir as ir
+
+from ...graph import facts
+from ...graph.builder import Builder
+from ...graph.dims import Dim, Shape
+from ...graph.nodes import Refusal, describe, op, operands
+from ...graph.ops import LAYOUT
+from ...graph.view import MAX_CHAIN, View, build
+from ...rules.arithmetic import scaled
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """One thing that happens to the scores. `keep` and `drop` overwrite them with `number` by a condition."""
+
+    kind: Literal["Add", "Sub", "Mul", "Div", "Max", "keep", "drop"]
+    operand: View | None = None  # (rows..., keys)
+    number: float = 0.0
+
+
+@dataclass
+class Block:
+    """A row is one query of one head. Every view has all the rows, with stride 0 where rows share their data."""
+
+    query: View  # (rows..., size)
+    key: View  # (rows..., keys, size)
+    value: View  # (rows..., keys, value size)
+    scale: float
+    softcap: float = 0.0
+    adjustments: list[Adjustment] = field(default_factory=list)
+    guarded: bool = False  # a row whose scores are all -inf gives zeros
+
+    @property
+    def rows(self) -> Shape:
+        return self.query.shape[:-1]
+
+
+def read_operand(g: Builder, value: ir.Value, *, scalable: bool = True) -> tuple[View, float]:
+    """A tensor as a view of the one that it rearranges or repeats, and the factor that it was scaled by."""
+    chain, factors = [value], {}
+    while len(chain) <= MAX_CHAIN and (node := chain[0].producer()) is not None:
+        if scalable and (found := scaled(chain[0])) is not None:
+            source, factors[chain[0]] = found
+        elif op(node) in LAYOUT or op(node) == "Expand":
+            source = operands(node)[0]
+        else:
+            break
+        if facts.fact(source).shape is None:
+            break
+        chain.insert(0, source)
+    view, scale = View.of(chain[0]), 1.0
+    for step in chain[1:]:
+        if step in factors:
+            scale *= factors[step]
+        elif (moved := view.through(step, g.sizes)) is not None:
+            view = moved
+        else:
+            view, scale = View.of(step), 1.0
+    return view, scale
+
+
+def broadcast(g: Builder, view: View, dims: Sequence[Dim]) -> View:
+    """Where only the run decides whether an axis is 1, as with inputs whose sizes have no names, it is expanded."""
+    if (spread := view.expanded(dims)) is not None:
+        return spread
+    full = dims[len(dims) - len(view.axes) :]
+    wanted = [1 if have == 1 else want for have, want in zip(view.shape, full)]
+    if len(full) == len(view.axes) and (spread := View.of(g.expand(build(g, view), wanted)).expanded(dims)):
+        return spread
+    raise Refusal(f"the shape of {describe(view.source)} does not fit the scores")
+
+
+def for_each_query(g: Builder, view: View, rows: Shape) -> View:
+    """Keys or values (..., keys, size), which the rows of the last axis share."""
+    spread = broadcast(g, view, (*rows[:-1], *view.shape[-2:]))
+    return broadcast(g, spread.with_axes([*spread.axes[:-2], (), *spread.axes[-2:]]), (*rows, *view.shape[-2:]))

@@ -1,0 +1,64 @@
+"""Counts the attention blocks, and says why each one that is left was left."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ...graph import facts
+from ...graph.nodes import attribute, describe, op
+from ...graph.program import Program
+from .scores import MAX_LINKS
+
+_PRODUCTS = frozenset({"MatMul", "Einsum", "Gemm", "MatMulInteger", "QLinearMatMul", "ms.FusedMatMul"})
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The attention blocks of a model."""
+
+    fused: int
+    left: tuple[tuple[str, str], ...]  # the node of each block that was left, and why
+    heads: frozenset[tuple[int, int]]  # the head count and hidden size of the fused ones
+
+
+def _reaches_product(start: ir.Node, neighbours: Callable[[ir.Node], Iterable[ir.Node]]) -> bool:
+    """Whether a product of two computed tensors is near, with no other product or softmax on the way."""
+    near = list(neighbours(start))
+    for node in near:
+        if op(node) in _PRODUCTS and not facts.is_fixed(node.inputs[-1 if op(node) == "Einsum" else 1]):
+            return True
+        if op(node) not in _PRODUCTS and op(node) != "Softmax" and len(near) < 2 * MAX_LINKS:
+            near += [other for other in neighbours(node) if other not in near]
+    return False
+
+
+def _why_left(program: Program, softmax: ir.Node) -> str:
+    if "attention" in program.disabled:
+        return "the attention fusion is disabled"
+    if (product := softmax.meta.get("weighs")) is not None and "refusal" in product.meta:
+        return str(product.meta["refusal"])
+    return f"its probabilities do not reach the values unchanged: see {describe(softmax.successors()[0])}"
+
+
+def take_census(program: Program) -> None:
+    """Runs straight after the fusion, while the refusals are still on the nodes."""
+    program.unfused = [
+        (describe(node), _why_left(program, node))
+        for node in program.graph.all_nodes()
+        if op(node) == "Softmax"
+        and _reaches_product(node, ir.Node.predecessors)
+        and _reaches_product(node, ir.Node.successors)
+    ]
+
+
+def count_blocks(program: Program) -> Blocks:
+    fused = [node for node in program.graph.all_nodes() if "Attention" in node.op_type and op(node)[0] != "?"]
+    heads = set()
+    for node in fused:
+        count, dims = attribute(node, "num_heads", attribute(node, "q_num_heads")), facts.fact(node.outputs[0]).shape
+        if count and dims and isinstance(dims[-1], int):
+            heads.add((count, dims[-1]))
+    return Blocks(len(fused), tuple(program.unfused), frozenset(heads))

@@ -1,0 +1,257 @@
+"""Reads softmax(adjusted query·key)·value, wherever the graph scales, masks, casts or reshapes on the way."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ...graph import facts
+from ...graph.builder import Builder
+from ...graph.dims import Atom, Shape
+from ...graph.nodes import Refusal, both_orders, describe, need, op, operands, optional, producer
+from ...graph.ops import LAYOUT
+from ...graph.rule import Replacement, RuleSet
+from ...graph.view import Factor, View, build
+from ...rules.arithmetic import scaled
+from ...targets.masks import HIDES, is_absolute
+from .block import Adjustment, Block, broadcast, for_each_query, read_operand
+from .write import write
+
+rules = RuleSet()
+
+MAX_LINKS = 32  # nodes between the two products
+_MAX_VISITS = 200
+
+
+class _Link(NamedTuple):
+    """A node on the way, by the operand that carries the scores and by its result."""
+
+    operand: ir.Value
+    result: ir.Value
+
+    @property
+    def node(self) -> ir.Node:
+        node = self.result.producer()
+        assert node is not None
+        return node
+
+
+def _back_to_softmax(value: ir.Value) -> list[_Link] | None:
+    links: list[_Link] = []
+    while len(links) < MAX_LINKS and (node := producer(value, "Softmax", "Cast", "Where", *LAYOUT)) is not None:
+        operand = operands(node)[0]
+        if op(node) == "Where":
+            operand = operands(node)[2 if facts.known_scalar(node.inputs[1]) == 0 else 1]
+        links.insert(0, _Link(operand, value))
+        if op(node) == "Softmax":
+            return links
+        value = operand
+    return None
+
+
+def _carriers(node: ir.Node) -> list[ir.Value]:
+    """The operands that the scores may come through."""
+    name = op(node)
+    if name in LAYOUT or name in ("Cast", "Tanh", "Sub", "Div", "Clip", "Expand"):
+        found = operands(node)[:1]
+    elif name in ("Add", "Mul", "Max", "Where"):
+        found = operands(node)[-2:]
+    else:
+        raise Refusal(f"its scores come from {describe(node)}")
+    return [value for value in found if facts.is_float(value) and not facts.is_fixed(value)]
+
+
+def _ways_to_products(value: ir.Value) -> Iterator[list[_Link]]:
+    """Each chain from a product of two tensors to `value`, shortest first."""
+    pending, reasons = [[_Link(value, value)]], []
+    for links in pending:
+        node = links[0].operand.producer()
+        if node is None or len(links) > MAX_LINKS or len(pending) > _MAX_VISITS:
+            continue
+        if op(node) == "MatMul":
+            yield links
+            continue
+        try:
+            pending += [[_Link(operand, links[0].operand), *links] for operand in _carriers(node)]
+        except Refusal as refusal:
+            reasons.append(refusal)
+    raise reasons[0] if reasons else Refusal("its scores are no product of queries and keys")
+
+
+def _swapped(view: View) -> View:
+    return view.with_axes([*view.axes[:-2], view.axes[-1], view.axes[-2]])
+
+
+class _Reader:
+    """Follows the links forwards. Every view is carried along to the layout in which the values are weighed."""
+
+    def __init__(self, g: Builder, links: list[_Link], transposed: bool, dims: Shape) -> None:
+        self.g = g
+        self.links = links
+        self.transposed = transposed  # the last product is value' @ weights'
+        self.dims = dims  # of the weights in the last product: (rows..., keys)
+        # Stands for the key axis while the rows are rearranged around it.
+        self.keys = () if dims[-1] == 1 else (Factor(dims[-1], Atom("index").dim),)
+
+    def carried(self, view: View, start: int) -> View:
+        """`view` has the shape of the scores before link `start`."""
+        for link in self.links[start:]:
+            if op(link.node) in LAYOUT:
+                moved = view.through(link.result, self.g.sizes)
+            else:
+                moved = view.expanded(facts.shape(link.result))
+            if moved is None:
+                raise Refusal(f"{describe(link.node)} rearranges the scores in a way that mixes their axes")
+            view = moved
+        if (spread := (_swapped(view) if self.transposed else view).expanded(self.dims)) is None:
+            raise Refusal("the scores may broadcast against the values")
+        return spread
+
+    def rows_of(self, view: View, key_axis: int, start: int) -> View | None:
+        """Where the other axes end up, if `key_axis` ends up as the one that the values are summed over."""
+        if view.shape[key_axis] != self.dims[-1]:
+            return None
+        axes = list(view.axes)
+        axes[key_axis] = self.keys
+        end = self.carried(view.with_axes(axes), start)
+        return end.with_axes(end.axes[:-1]) if end.axes[-1] == self.keys else None
+
+    def read(self, values: View) -> Block:
+        block = self._operands(values)
+        for index, link in enumerate(self.links):
+            self._follow(block, link, index)
+        need(math.isfinite(block.scale) and block.scale != 0, "its scale is 0 or not finite")
+        if block.softcap:  # until here, the factor inside the tanh
+            need(block.scale > 0, "its soft cap is negative")
+            block.softcap, block.scale = block.scale, block.softcap * block.scale
+        return block
+
+    def _operands(self, values: View) -> Block:
+        product = self.links[0].operand.producer()
+        assert product is not None
+        need(min(map(facts.rank, operands(product))) >= 2, f"{describe(product)} multiplies by a vector")
+        (left, left_scale), (right, right_scale) = (read_operand(self.g, value) for value in operands(product))
+        # A bias may have a larger batch than the product, which then starts out with that batch.
+        start = next(index for index, link in enumerate(self.links) if op(link.node) in (*LAYOUT, "Softmax"))
+        dims = facts.shape(self.links[start].operand)
+        for key_axis, query, key in ((-1, left, _swapped(right)), (-2, _swapped(right), left)):
+            rows = (*dims[:-2], dims[-3 - key_axis])
+            if (query.shape[-2], key.shape[-2]) != (rows[-1], dims[key_axis]):
+                continue
+            query, key = broadcast(self.g, query, (*rows, query.shape[-1])), for_each_query(self.g, key, rows)
+            moved = []
+            for view in (query, key):
+                scores = view.with_axes([*view.axes[: len(rows)], self.keys])
+                if (end := self.rows_of(scores if key_axis == -1 else _swapped(scores), key_axis, start)) is not None:
+                    moved.append(view.with_axes([*end.axes, *view.axes[len(rows) :]]))
+            if len(moved) == 2:
+                need(not facts.is_fixed(key.source), "its keys are weights")
+                return Block(moved[0], moved[1], values, left_scale * right_scale)
+        raise Refusal("the values are not summed over the keys")
+
+    def _term(self, value: ir.Value, index: int) -> View:
+        dims = facts.shape(self.links[index].result)
+        return self.carried(broadcast(self.g, read_operand(self.g, value, scalable=False)[0], dims), index + 1)
+
+    def _follow(self, block: Block, link: _Link, index: int) -> None:
+        node, name = link.node, op(link.node)
+        if name in LAYOUT or name == "Expand":
+            return
+        if name == "Cast":
+            need(facts.is_float(link.result) and facts.is_float(link.operand), f"{describe(node)} rounds the scores")
+        elif name == "Softmax":
+            over_keys = self.rows_of(View.of(link.result), facts.axis_of(node, -1), index + 1)
+            need(over_keys, "it normalizes over another axis than that of the keys")
+        elif name == "Tanh":
+            need(not block.adjustments and not block.softcap, f"{describe(node)} caps the mask or bias as well")
+            block.softcap, block.scale = block.scale, 1.0
+            need(block.softcap, "its scale is 0")
+        elif name == "Where":
+            self._select(block, link, index)
+        elif name in ("Max", "Clip"):
+            block.adjustments.append(Adjustment("Max", number=self._floor(link)))
+        elif (found := scaled(link.result)) is not None:
+            block.scale *= found[1]
+            need(found[1] > 0 or not block.adjustments, f"{describe(node)} turns the mask upside down")
+            block.adjustments += [Adjustment("Mul", number=found[1])] if block.adjustments else []
+        else:
+            other = next(other for scores, other in both_orders(node) if scores is link.operand)
+            term = self._term(other, index)
+            if name in ("Mul", "Div"):
+                per_row = all(factor.stride == 0 for factor in term.axes[-1]) and not block.softcap
+                masked = any(step.kind in ("keep", "drop", "Max") for step in block.adjustments)
+                need(per_row and not masked, f"{describe(node)} scales the scores in a way that no query can")
+            block.adjustments.append(Adjustment(name, term))  # type: ignore[arg-type]
+
+    def _floor(self, link: _Link) -> float:
+        node = link.node
+        bounds = [value for value in node.inputs if value is not link.operand]
+        low = facts.known_scalar(bounds[0]) if bounds else None
+        unlimited = optional(node, 2) is None or (op(node) == "Clip" and _is_largest(operands(node)[2]))
+        if low is None or not unlimited or not is_absolute(low, facts.dtype(link.result)):
+            raise Refusal(f"{describe(node)} limits the scores")
+        return low
+
+    def _select(self, block: Block, link: _Link, index: int) -> None:
+        condition, chosen, other = operands(link.node)
+        fill = facts.known_scalar(other if chosen is link.operand else chosen)
+        kind = "keep" if chosen is link.operand else "drop"
+        if not any(op(earlier.node) == "Softmax" for earlier in self.links[:index]):
+            need(fill is not None and fill <= HIDES, f"{describe(link.node)} overwrites scores without masking them")
+            block.adjustments.append(Adjustment(kind, self._term(condition, index), fill))  # type: ignore[arg-type]
+            return
+        test = producer(condition, "IsNaN")
+        if fill == 0 and kind == "drop" and test is not None and test.inputs[0] is link.operand:
+            block.guarded = True
+            return
+        # Zeroing what was masked just before changes only the rows that have no key left.
+        last = block.adjustments[-1] if block.adjustments else None
+        again = last is not None and (last.kind, last.operand) == (kind, self._term(condition, index))
+        need(fill == 0 and again, f"{describe(link.node)} changes its probabilities")
+        block.adjustments[-1] = Adjustment(kind, self._term(condition, index), -math.inf)  # type: ignore[arg-type]
+        block.guarded = True
+
+
+def _is_largest(bound: ir.Value) -> bool:
+    number = facts.known_scalar(bound)
+    return number is not None and number >= float(facts.dtype(bound).max)
+
+
+def _need_private(links: list[_Link], product: ir.Node) -> None:
+    """The fused operators do not give out their probabilities, so these would have to be computed twice."""
+    ours = {product, *(link.node for link in links)}
+    for link in links:
+        need(not link.result.is_graph_output(), "its probabilities are an output of the model")
+        for reader in link.result.consumers():
+            guards = op(reader) == "IsNaN" and set(reader.outputs[0].consumers()) <= ours
+            need(reader in ours or guards, f"its probabilities are also read by {describe(reader)}")
+
+
+@rules.on("MatMul", name="attention")
+def fuse_attention(g: Builder, node: ir.Node) -> Replacement | None:
+    """Values weighed by a softmax of queries times keys are one attention operator."""
+    for transposed, (weights, values) in enumerate(both_orders(node)):
+        if (after := _back_to_softmax(weights)) is None:
+            continue
+        after[0].node.meta["weighs"] = node  # whose refusal the census reports
+        _need_private(after, node)
+        need(min(facts.rank(weights), facts.rank(values)) >= 2, f"{describe(node)} multiplies by a vector")
+        result, (value, _) = View.of(node.outputs[0]), read_operand(g, values, scalable=False)
+        rows, value = (_swapped(result).shape[:-1], _swapped(value)) if transposed else (result.shape[:-1], value)
+        refusal = None
+        try:
+            for before in _ways_to_products(after[0].operand):
+                try:
+                    reader = _Reader(g, before[:-1] + after, bool(transposed), (*rows, value.shape[-2]))
+                    block = reader.read(for_each_query(g, value, rows))
+                except Refusal as reason:
+                    refusal = refusal or reason
+                    continue
+                attended, presents = write(g, block)
+                return {node.outputs[0]: build(g, _swapped(attended) if transposed else attended), **presents}
+        except Refusal as reason:
+            raise refusal or reason from None
+    return None

@@ -1,0 +1,146 @@
+"""Writes a block as `core.Attention`.
+
+Inputs: query (B, S, N*H); key and value, (B, L, G*H) or (B, G, L, H); bias (B|1, N|1, S|1, T|1); key mask (B, T); past
+key and past value (B, G, P, H). The last four are optional. Outputs: (B, S, N*Hv), and with a past the two presents.
+Attributes: `heads`, `kv_heads`, `scale`, `softcap`, `guarded` (see `Block`), and `causal`, `window`, `fill` (see `Mask`).
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ...graph import facts
+from ...graph.builder import Builder
+from ...graph.dims import Shape, product
+from ...graph.nodes import both_orders, need, operands, producer
+from ...graph.view import View, build, coalesce, size_of
+from ...rules.operands import aligned
+from ...targets.masks import floor_of, floored, lower_bound
+from .block import Block
+from .heads import Heads, read_heads
+from .masks import Mask, read_mask
+
+
+class _Cache(NamedTuple):
+    present: ir.Value
+    past: ir.Value
+    new: ir.Value
+
+
+def write(g: Builder, block: Block) -> tuple[View, dict[ir.Value, ir.Value]]:
+    """The result, (rows..., value size), and what takes the place of the caches that the operator now appends to."""
+    heads = read_heads(block, g.sizes)
+    size, value_size = (facts.static(view.shape[-1], "the head size") for view in (block.query, block.value))
+    need(block.key.shape[-1] == size, "its queries and keys may differ in size")
+    narrow = facts.dtype(block.value.source)
+    # Scores that are computed in a wider type on purpose stay in it.
+    dtype = max(facts.dtype(block.query.source), narrow, key=lambda dtype: dtype.itemsize)
+    query, bias = _adjusted(g, block, heads, g.cast(build(g, heads.query(block.query)), dtype))
+    batch, queries, _ = facts.shape(query)
+    views = [heads.keys(block.key), heads.keys(block.value)]
+    keys = views[0].shape[2]
+
+    caches = [cache for view in views if dtype == narrow and (cache := _cache(g, view, queries))]
+    if len(caches) == 2 and caches[0].present is not caches[1].present:
+        views = [
+            heads_of(g, cache.new, (*view.shape[:2], queries, view.shape[3])) for cache, view in zip(caches, views)
+        ]
+        pasts = [g.reshape(c.past, (*v.shape[:2], keys - queries, v.shape[3])) for c, v in zip(caches, views)]
+    else:
+        caches, pasts = [], []
+    merged = [view.with_axes([view.axes[0], view.axes[2], view.axes[1] + view.axes[3]]) for view in views]
+    if pasts or sum(map(_is_in_order, merged)) >= sum(map(_is_in_order, views)):
+        views = merged
+
+    guarded = block.guarded and bias is not None and lower_bound(bias) == -math.inf
+    bias, mask = _cheapest(g, bias, (batch, heads.count, queries, keys), cached=bool(pasts), splits=not guarded)
+    if block.scale < 0:
+        query = g.Neg(query)
+    result, *presents = g.multi(
+        "core.Attention",
+        1 + len(pasts),
+        query,
+        *(g.cast(build(g, view), dtype) for view in views),
+        bias and g.reshape(bias, aligned(bias, 4)),
+        mask.keys,
+        *pasts,
+        heads=heads.count,
+        kv_heads=heads.kv_count,
+        scale=abs(block.scale),
+        softcap=float(block.softcap),
+        causal=int(mask.causal),
+        window=mask.window,
+        fill=None if mask.fill is None else max(mask.fill, float(dtype.min)),
+        guarded=int(guarded and bias is not None),
+    )
+    replaced = {cache.present: g.reshape(new, facts.shape(cache.present)) for cache, new in zip(caches, presents)}
+    return heads.result(View.of(g.cast(result, narrow)), value_size), replaced
+
+
+def _is_in_order(view: View) -> bool:
+    runs = coalesce(view.factors)
+    return len(runs) <= 1 and size_of(runs) == product(facts.shape(view.source)) and all(r.stride == 1 for r in runs)
+
+
+def heads_of(g: Builder, value: ir.Value, dims: Shape) -> View:
+    found = View.of(value).reshaped(dims)
+    need(found, "the new keys do not fit the cache")
+    return found  # type: ignore[return-value]
+
+
+def _cache(g: Builder, view: View, queries: object) -> _Cache | None:
+    """The keys or values (batch, groups, keys, size), if they are earlier ones followed by one for each query."""
+    node = producer(view.source, "Concat")
+    if node is None or len(node.inputs) != 2 or node.graph is not g.scope.graph or not _is_in_order(view):
+        return None
+    (past, new), axis, dims = operands(node), facts.axis_of(node, 0), facts.shape(view.source)
+    if (dims[axis], product(dims[axis + 1 :])) != view.shape[2:] or facts.shape(new)[axis] != queries:
+        return None
+    return _Cache(view.source, past, new)
+
+
+def _adjusted(g: Builder, block: Block, heads: Heads, query: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+    """Does to a bias of zeros what the graph does to the scores. Factors for each row go into the query."""
+    bias, dtype = None, facts.dtype(query)
+    for step in block.adjustments:
+        operand = None if step.operand is None else build(g, heads.scores(step.operand))
+        if operand is not None and facts.is_float(operand):
+            narrows = facts.dtype(operand).itemsize > dtype.itemsize and step.kind == "Add"
+            operand = g.cast(floored(g, operand, float(dtype.min)) if narrows else operand, dtype)
+        if step.kind in ("keep", "drop"):
+            # An overwritten score no longer counts, so the bias must drown it.
+            fill = step.number if step.number == -math.inf else max(min(step.number, floor_of(dtype)), float(dtype.min))
+            branches = [g.constant(0, dtype) if bias is None else bias, g.constant(fill, dtype)]
+            bias = g.Where(operand, *branches[:: 1 if step.kind == "keep" else -1])
+        elif operand is None:
+            bias = bias and g.op(step.kind, bias, g.constant(max(step.number, float(dtype.min)), dtype))
+        elif step.kind in ("Mul", "Div"):
+            dims = facts.shape(query)
+            by_head = g.reshape(query, (*dims[:2], heads.count, block.query.shape[-1]))
+            query = g.reshape(g.op(step.kind, by_head, g.transpose(operand, [0, 2, 1, 3])), dims)
+            bias = bias and g.op(step.kind, bias, operand)
+        elif bias is None:
+            bias = operand if step.kind == "Add" else g.Neg(operand)
+        else:
+            bias = g.op(step.kind, bias, operand)
+    return query, bias
+
+
+def _cheapest(
+    g: Builder, bias: ir.Value | None, dims: Shape, cached: bool, splits: bool
+) -> tuple[ir.Value | None, Mask]:
+    """What is left of the bias, and the flags and the key mask that stand for the rest."""
+    if bias is None:
+        return None, Mask()
+    if (mask := read_mask(g, bias, dims)) is not None:
+        # Causality and padding can leave a query nothing to see. With the bias, even that row comes out as before;
+        # only where a cache says that the model generates is it sure that nobody reads it.
+        starves = mask.causal and mask.keys is not None and not (g.program.right_padding and not mask.window)
+        return (bias, Mask()) if starves and not cached else (None, mask)
+    for rest, term in both_orders(add) if splits and (add := producer(bias, "Add")) is not None else ():
+        if (mask := read_mask(g, term, dims)) is not None and not mask.causal:
+            return rest, mask
+    return bias, Mask()

@@ -1,0 +1,93 @@
+"""One projection that is cut into query, key and value, in whatever order its columns lie."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph import facts
+from ..graph.builder import Builder
+from ..graph.dims import exact_quotient
+from ..graph.nodes import Refusal, is_used, need, op, operands
+from ..graph.ops import LAYOUT
+from ..graph.rule import Replacement, RuleSet
+from ..graph.view import SELECTIONS, Factor, View, plan
+from ..rules.products import read_projection
+
+rules = RuleSet()
+
+_MAX_NODES = 64
+
+
+def _pieces(g: Builder, value: ir.Value) -> tuple[dict[ir.Value, View], set[ir.Node]]:
+    """The views of a tensor that something computes with, and the nodes that make them."""
+    pending, pieces, nodes = [(value, View.of(value))], {}, set()
+    while pending:
+        value, view = pending.pop(0)
+        need(len(nodes) < _MAX_NODES, "it is cut too often")
+        further = {
+            result: view.through(result, g.sizes)
+            if op(reader) in LAYOUT | SELECTIONS and index == 0 and reader.graph is g.scope.graph
+            else None
+            for reader, index in value.uses()
+            for result in filter(is_used, reader.outputs)
+        }
+        if value.is_graph_output() or None in further.values():
+            pieces[value] = view
+        else:
+            pending += [(result, found) for result, found in further.items() if found]
+            nodes.update(value.consumers())
+    return pieces, nodes
+
+
+def _columns(view: View, width: int) -> list[int]:
+    """The columns that a view takes from each row, in the order that it takes them."""
+    columns = np.array(facts.static(view.offset))
+    for size, stride in view.factors:
+        if exact_quotient(stride, width) is None:
+            columns = np.add.outer(columns, np.arange(facts.static(size)) * facts.static(stride))
+    need(columns.max() < width, "the rows are cut too")
+    return columns.ravel().tolist()
+
+
+def _on_piece(view: View, width: int, piece: ir.Value) -> View:
+    """The same view, of a tensor that holds just its columns."""
+    left = facts.width(piece)
+
+    def moved(factor: Factor) -> Factor:
+        nonlocal left
+        if (rows := exact_quotient(factor.stride, width)) is not None:
+            return Factor(factor.size, rows * facts.width(piece))
+        left //= facts.static(factor.size)
+        return Factor(factor.size, left)
+
+    return replace(view.with_axes([list(map(moved, axis)) for axis in view.axes]), source=piece, offset=0)
+
+
+@rules.on(*LAYOUT, *SELECTIONS)
+def pack_projections(g: Builder, node: ir.Node) -> Replacement | None:
+    """Reordering the columns of a weight once saves reordering its product in every run."""
+    packed = operands(node)[0]
+    if (projection := read_projection(packed)) is None:
+        return None
+    pieces, nodes = _pieces(g, packed)
+    if len(pieces) < 2 or node not in nodes:
+        return None
+    width = facts.width(packed)
+    columns = {value: _columns(view, width) for value, view in pieces.items()}
+    ordered = sorted(pieces, key=lambda value: columns[value][0])
+    order = [column for value in ordered for column in columns[value]]
+    if sorted(order) != list(range(width)):
+        raise Refusal("the pieces overlap, or leave columns out")
+    if order != sorted(order):
+        packed = g.MatMul(projection.x, g.Gather(projection.weight, order, axis=1))
+        packed = packed if projection.bias is None else g.Add(packed, g.Gather(projection.bias, order, axis=0))
+    lengths = [len(columns[value]) for value in ordered]
+    parts = g.multi("Split", len(lengths), packed, lengths, axis=-1)
+    plans = {value: plan(_on_piece(pieces[value], width, part)) for value, part in zip(ordered, parts)}
+    transposes, count = map(sum, zip(*(found.cost for found in plans.values())))
+    if (transposes, count + 1) >= (sum(op(other) == "Transpose" for other in nodes), len(nodes)):
+        return None
+    return {value: found.build(g) for value, found in plans.items()}

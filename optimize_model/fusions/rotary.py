@@ -1,0 +1,266 @@
+"""Rotary position embeddings, read column by column: each pair of columns must turn by one angle."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph import facts
+from ..graph.builder import Builder
+from ..graph.dims import Atom, Dim, Shape, as_atom, atoms_of, divide, is_static, without_units
+from ..graph.evaluate import evaluate
+from ..graph.nodes import Refusal, attribute, need, op, operands, optional, producer, sole_consumer
+from ..graph.ops import RESHAPES, UNARY
+from ..graph.rule import Replacement, RuleSet
+from ..rules.arithmetic import scaled
+from ..rules.operands import aligned
+
+rules = RuleSet()
+
+_MAX_WIDTH = 1024
+_MAX_DEPTH = 16
+_OBJECT = np.dtype(object)
+
+
+class _Leaf(NamedTuple):
+    """A tensor that is not taken apart, seen as rows of `width` columns."""
+
+    value: ir.Value
+    rows: Shape
+    width: int
+
+    def take(self, g: Builder, columns: list[int]) -> ir.Value:
+        whole = g.reshape(self.value, (*self.rows, self.width))
+        if columns == list(range(columns[0], columns[-1] + 1)):
+            return g.slice(whole, -1, columns[0], columns[-1] + 1)
+        return g.Gather(whole, columns, axis=-1)
+
+
+class _Columns:
+    """Reads the trailing axes of a tensor as polynomials in the columns of its leaves."""
+
+    def __init__(self) -> None:
+        self.origin: dict[Atom, tuple[_Leaf, int]] = {}
+        self.of_leaf: dict[_Leaf, list[Dim]] = {}
+
+    def read(self, value: ir.Value, rows: Shape, dims: Shape, sums: bool, depth: int = 0) -> np.ndarray:
+        """`dims` are the trailing axes. Without `sums`, the result only picks columns and flips signs."""
+        need(is_static(dims) and depth < _MAX_DEPTH, "the columns are unknown")
+        sizes = [facts.static(dim) for dim in dims]
+        need(math.prod(sizes) <= _MAX_WIDTH, "there are too many columns")
+        found = self._through(value, rows, sizes, sums, depth + 1)
+        if found is None:
+            leaf = _Leaf(value, rows, math.prod(sizes))
+            if leaf not in self.of_leaf:
+                atoms = [Atom("column") for _ in range(leaf.width)]
+                self.origin.update({atom: (leaf, column) for column, atom in enumerate(atoms)})
+                self.of_leaf[leaf] = [atom.dim for atom in atoms]
+            found = np.array(self.of_leaf[leaf], _OBJECT)
+        return found.reshape(sizes)
+
+    def _through(self, value: ir.Value, rows: Shape, sizes: list[int], sums: bool, depth: int) -> np.ndarray | None:
+        node, count = value.producer(), len(sizes)
+        if node is None or facts.rank(value) < count:
+            return None
+        name, inputs = op(node), operands(node)
+        if name == "Neg" or ((factor := scaled(value)) is not None and factor[1] == -1):
+            return -self.read(inputs[0] if name == "Neg" else factor[0], rows, tuple(sizes), sums, depth)  # type: ignore[index]
+        if sums and name in ("Add", "Sub", "Mul"):
+            need(facts.rank(value) == len(rows) + count, "the rows were reshaped")
+            shapes = [aligned(operand, facts.rank(value)) for operand in inputs]
+            a, b = (self.read(x, s[:-count], s[-count:], name != "Mul", depth) for x, s in zip(inputs, shapes))
+            return a * b if name == "Mul" else a + b if name == "Add" else a - b
+        if name in RESHAPES:
+            source = facts.shape(inputs[0])
+            for cut in reversed(range(len(source))):
+                if without_units(source[:cut]) == without_units(rows):
+                    return self.read(inputs[0], rows, source[cut:], sums, depth)
+            return None
+        if name not in ("Concat", "Expand", "Gather", "Slice", "Split", "Tile"):
+            return None
+        lead, data = facts.rank(value) - count, inputs if name == "Concat" else inputs[:1]
+        if any(facts.shape(x)[:lead] != facts.shape(value)[:lead] or facts.rank(x) < lead + count for x in data):
+            return None
+        if not all(x is None or facts.is_constant(x) for x in node.inputs[len(data) :]) or _touches_rows(node, lead):
+            return None
+        parts = [self.read(x, rows, facts.shape(x)[lead:], sums and name == "Concat", depth) for x in data]
+        parameters = [None if x is None else facts.array(x) for x in node.inputs[len(data) :]]
+        moved = evaluate(node, [part[(None,) * lead] for part in parts] + parameters, _OBJECT)[value.index() or 0]
+        return moved if moved.size == math.prod(sizes) else None
+
+
+def _touches_rows(node: ir.Node, lead: int) -> bool:
+    if op(node) == "Slice":
+        axes = [0] if optional(node, 3) is None else facts.integers(node.inputs[3])
+        return any(axis % facts.rank(operands(node)[0]) < lead for axis in axes)
+    return op(node) in ("Concat", "Gather", "Split") and facts.axis_of(node, 0) < lead
+
+
+@dataclass(frozen=True)
+class _Table:
+    leaf: _Leaf
+    columns: list[int]
+    negated: bool
+
+    def build(self, g: Builder) -> ir.Value:
+        taken = self.leaf.take(g, self.columns)
+        return g.Neg(taken) if self.negated else taken
+
+
+@dataclass(frozen=True)
+class _Rotation:
+    x: _Leaf
+    start: int  # the column of `x` where the head starts
+    cos: _Table
+    sin: _Table
+    interleaved: bool
+
+
+def _may_rotate(value: ir.Value, depth: int = 4) -> bool:
+    """A glance for a sum of two products, since most nodes are of no interest."""
+    node = value.producer()
+    if node is None or depth < 0:
+        return False
+    if op(node) in ("Add", "Sub"):
+        return all(producer(operand, "Mul") is not None for operand in node.inputs)
+    return (op(node) == "Concat" or op(node) in RESHAPES) and _may_rotate(operands(node)[0], depth - 1)
+
+
+def _read(value: ir.Value) -> _Rotation | None:
+    if not _may_rotate(value) or facts.rank(value) not in (3, 4) or facts.width(value) < 2:
+        return None
+    reader, rows = _Columns(), facts.shape(value)[:-1]
+    result = reader.read(value, rows, (facts.width(value),), sums=True).tolist()
+    turned = sum(as_atom(column) is None for column in result)
+    for x in [leaf for leaf in reader.of_leaf if leaf.rows == rows and turned and turned % 2 == 0]:
+        used = [reader.origin[atom][1] for atom in atoms_of(result[0]) if reader.origin[atom][0] == x]
+        if len(used) != 2:
+            continue
+        start, interleaved = used[0], used[1] - used[0] == 1 and turned > 2
+        head = reader.of_leaf[x][start : start + len(result)]
+        if len(head) == len(result) and head[turned:] == result[turned:]:
+            tables = _turns(reader, head, result[:turned], interleaved)
+            if tables is not None:
+                return _Rotation(x, start, *tables, interleaved)
+    return None
+
+
+def _turns(reader: _Columns, x: list[Dim], result: list[Dim], interleaved: bool) -> tuple[_Table, _Table] | None:
+    """The cosines and sines, if each pair (a, b) becomes (a cos - b sin, b cos + a sin)."""
+    half = len(result) // 2
+    pairs = [(2 * pair, 2 * pair + 1) if interleaved else (pair, pair + half) for pair in range(half)]
+    factors: list[list[Dim]] = [[], [], [], []]  # the cosines and sines of the first columns, then of the second
+    for first, second in pairs:
+        for offset, own, other in ((0, first, -x[second]), (2, second, x[first])):
+            cos, rest = divide(result[own], x[own])
+            sin, rest = divide(rest, other)
+            if rest != 0:
+                return None
+            factors[offset].append(cos)
+            factors[offset + 1].append(sin)
+    cos_a, sin_a, cos_b, sin_b = (_table(reader, found) for found in factors)
+    if cos_a and sin_a and _are_equal(cos_a, cos_b) and _are_equal(sin_a, sin_b):
+        return cos_a, sin_a
+    return None
+
+
+def _table(reader: _Columns, factors: list[Dim]) -> _Table | None:
+    for sign in (1, -1):
+        origins = [reader.origin[atom] for factor in factors if (atom := as_atom(factor * sign))]
+        if len(origins) == len(factors) and len({leaf for leaf, _ in origins}) == 1:
+            return _Table(origins[0][0], [column for _, column in origins], sign < 0)
+    return None
+
+
+def _are_equal(a: _Table, b: _Table | None) -> bool:
+    if b is None or (a.leaf, a.negated) != (b.leaf, b.negated):
+        return False
+    return a.columns == b.columns or _repeats(a.leaf.value, a.leaf.width, a.columns, b.columns)
+
+
+def _repeats(value: ir.Value, width: int, a: list[int], b: list[int], depth: int = 0) -> bool:
+    """Whether columns `a` equal columns `b`, because they come row by row from a table that repeats itself."""
+    dims, node = facts.shape(value), value.producer()
+    if not dims or dims[-1] == 1:
+        return depth > 0
+    if dims[-1] != width or depth > _MAX_DEPTH:
+        return False
+    if facts.is_constant(value):
+        return bool(np.array_equal(facts.array(value)[..., a], facts.array(value)[..., b]))
+    if node is None:
+        return False
+    name, inputs = op(node), operands(node)
+    if name == "Concat" and len(set(inputs)) == 1 and facts.width(inputs[0]) * len(inputs) == width:
+        return all((i - j) % facts.width(inputs[0]) == 0 for i, j in zip(a, b))
+    if name in ("Add", "Sub", "Mul", "Div"):
+        return all(_repeats(operand, width, a, b, depth + 1) for operand in inputs)
+    rows_only = name in UNARY or name in RESHAPES or name == "Expand" or _keeps_columns(node)
+    return rows_only and facts.shape(inputs[0])[-1:] == (width,) and _repeats(inputs[0], width, a, b, depth + 1)
+
+
+def _keeps_columns(node: ir.Node) -> bool:
+    if op(node) == "Slice":
+        return optional(node, 4) is None or min(facts.integers(node.inputs[4])) > 0
+    return op(node) == "Gather" and facts.axis_of(node, 0) < facts.rank(operands(node)[0]) - 1
+
+
+@rules.on("Add", "Sub", "Concat", *RESHAPES, name="rotary")
+def fuse_rotation(g: Builder, node: ir.Node) -> Replacement | None:
+    """Turning pairs of columns by an angle for each token is a rotary embedding."""
+    result = node.outputs[0]
+    if not facts.is_float(result) or (rotation := _read(result)) is None:
+        return None
+    wider = sole_consumer(result)
+    if wider is not None and op(wider) == "Concat" and _read_ahead(wider.outputs[0]):
+        return None  # the columns that are not turned join in
+    x = rotation.x.take(g, list(range(rotation.start, rotation.start + facts.width(result))))
+    rows = rotation.x.rows
+    tables = [table.build(g) for table in (rotation.cos, rotation.sin)]
+    shared = [axis for axis in (2, 1) if len(rows) == 3 and all(facts.shape(t)[axis] == 1 for t in tables)]
+    head_axis = next((axis for axis in shared if isinstance(rows[axis], int)), None)
+    need(len(rows) == 2 or head_axis, "the angles differ from head to head")
+    tokens = [axis for axis in range(len(rows)) if axis != head_axis]
+    batch = 1 if all(facts.shape(table)[0] == 1 for table in tables) else rows[0]
+    for index, table in enumerate(tables):
+        dims = facts.shape(table)
+        need(all(dim in (1, full) for dim, full in zip(dims, rows)), "the angles may broadcast")
+        flat = g.reshape(table, [*(dims[axis] for axis in tokens), dims[-1]])
+        tables[index] = g.expand(flat, (batch, rows[tokens[1]], dims[-1]))
+    heads = 1 if head_axis is None else rows[head_axis]
+    perm = [0, 2, 1, 3] if head_axis == 1 else list(range(len(rows) + 1))
+    turned = g.op(
+        "core.Rotary", _merged(g, x, perm), *tables, heads=heads, interleaved=int(rotation.interleaved)
+    )  # fmt: skip
+    return _unmerged(g, turned, facts.shape(result), perm)
+
+
+def _read_ahead(value: ir.Value) -> bool:
+    try:
+        return _read(value) is not None
+    except Refusal:
+        return False
+
+
+def _merged(g: Builder, x: ir.Value, perm: list[int]) -> ir.Value:
+    """With the heads of a token side by side, as projections give them and attention takes them."""
+    moved = g.transpose(x, perm)
+    batch, length, *columns = facts.shape(moved)
+    return g.reshape(moved, (batch, length, math.prod(map(facts.static, columns))))
+
+
+def _unmerged(g: Builder, x: ir.Value, dims: Shape, perm: list[int]) -> ir.Value:
+    return g.transpose(g.reshape(x, [dims[axis] for axis in perm]), perm)
+
+
+@rules.on("RotaryEmbedding", "ms.RotaryEmbedding", name="rotary")
+def rotate_merged_heads(g: Builder, node: ir.Node) -> Replacement | None:
+    """Turning pairs of columns by an angle for each token is a rotary embedding."""
+    x, perm = operands(node)[0], [0, 2, 1, 3]
+    if facts.rank(x) != 4 or attribute(node, "is_packed_batching", 0):
+        return None
+    heads = facts.static(facts.shape(x)[1])
+    return _unmerged(g, g.copy(node, _merged(g, x, perm), *node.inputs[1:], num_heads=heads), facts.shape(x), perm)

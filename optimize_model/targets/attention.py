@@ -1,0 +1,220 @@
+"""Picks the operator that computes a `core.Attention`, and the form that its mask takes there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph import facts
+from ..graph.builder import Builder
+from ..graph.nodes import attribute, is_private, operands, optional, producer
+from ..graph.rule import Replacement, RuleSet
+from ..rules.products import Projection, read_projection, without_bias
+from .kernels import has_kernel, need_kernel
+from .masks import band, floor_of, floored
+
+rules = RuleSet()
+
+INT32 = ir.DataType.INT32
+_GROUPED_HEAD_MULTIPLE = 8
+
+
+@rules.on("core.Attention", required=True)
+def lower_attention(g: Builder, node: ir.Node) -> Replacement | None:
+    """The fastest operator that computes exactly this attention."""
+    block = _Lowering(g, node)
+    if g.program.target == "onnx":
+        return block.standard()
+    if block.heads == block.kv_heads and not block.softcap and not (block.window and block.fits_grouped()):
+        return block.projecting() or block.multi_head()
+    if block.fits_grouped():
+        return block.grouped()
+    if block.softcap or has_kernel(g.program, "Attention", block.dtype):
+        return block.standard()
+    return block.repeating()
+
+
+class _Lowering:
+    def __init__(self, g: Builder, node: ir.Node) -> None:
+        self.g, self.node = g, node
+        self.query, self.key, self.value = operands(node)[:3]
+        self.bias, self.key_mask = optional(node, 3), optional(node, 4)
+        self.pasts = list(operands(node)[5:])
+        self.heads: int = attribute(node, "heads")
+        self.kv_heads: int = attribute(node, "kv_heads")
+        self.scale: float = attribute(node, "scale")
+        self.softcap: float = attribute(node, "softcap", 0.0)
+        self.causal, self.window = bool(attribute(node, "causal", 0)), attribute(node, "window", 0)
+        self.guarded = bool(attribute(node, "guarded", 0))
+        self.dtype = facts.dtype(self.query)
+        self.fill = max(attribute(node, "fill", -math.inf), floor_of(self.dtype))
+        self.batch, self.queries, _ = facts.shape(self.query)
+        self.new_keys = facts.shape(self.key)[-2]
+        self.keys = self.new_keys + (facts.shape(self.pasts[0])[2] if self.pasts else 0)
+        self.size = facts.width(self.query) // self.heads
+        self.on_cuda = g.program.target == "cuda"
+
+    def _flags_causal(self) -> bool:
+        """Kernels agree on how queries and keys line up only when there are as many new keys as queries."""
+        return self.causal and self.new_keys == self.queries
+
+    def _bias(self, *, padding: bool, windowed: bool = False, floor: bool = False) -> ir.Value | None:
+        """(B|1, N|1, S, T), with all that the operator is not told in another way."""
+        g, bias, zero = self.g, self.bias, self.g.constant(0, self.dtype)
+        if bias is not None and (floor or self.on_cuda):
+            bias = floored(g, bias, floor_of(self.dtype))
+        if padding and self.key_mask is not None:
+            hiding = g.Where(g.Unsqueeze(self.key_mask, [1, 2]), zero, g.constant(self.fill, self.dtype))
+            bias = hiding if bias is None else g.Add(bias, hiding)
+        if self.causal and (not self._flags_causal() or (self.window and not windowed)):
+            seen = g.Unsqueeze(band(g, self.queries, self.keys, self.keys - self.queries, self.window), [0, 1])
+            bias = g.Where(seen, zero if bias is None else bias, g.constant(floor_of(self.dtype), self.dtype))
+        return bias and g.expand(bias, (*facts.shape(bias)[:2], self.queries, self.keys))
+
+    def _masks(self) -> tuple[ir.Value | None, ir.Value | None]:
+        """The mask and the bias of Attention and MultiHeadAttention."""
+        g = self.g
+        # On CUDA a (B, T) mask rules out every fused kernel, and is wrong beside a bias past 1024 keys.
+        lengths = self.on_cuda and g.program.right_padding and self.bias is None and not self.window and not self.pasts
+        if self.key_mask is None or (self.on_cuda and not lengths):
+            return None, self._bias(padding=True, floor=self.guarded)
+        source = producer(self.key_mask, "Cast")
+        is_input = source is not None and operands(source)[0] in g.program.bits
+        mask = g.cast(operands(source)[0] if source and is_input else self.key_mask, INT32)
+        return g.ReduceSum(mask, [1], keepdims=0) if lengths else mask, self._bias(padding=False, floor=self.guarded)
+
+    def _settings(self, mask: ir.Value | None) -> dict[str, object]:
+        return {
+            "num_heads": self.heads,
+            "scale": self.scale,
+            "unidirectional": 1 if self._flags_causal() else None,
+            "mask_filter_value": None if mask is None else self.fill,
+        }
+
+    def _zeroed(self, outputs: Sequence[ir.Value]) -> list[ir.Value]:
+        """Zeros for queries that see nothing, as the original has them. Nobody reads those of a model with a cache."""
+        g, bias = self.g, self.bias
+        if bias is None or not self.guarded or self.pasts or facts.shape(bias)[1] != 1:
+            return list(outputs)
+        sees = g.Greater(g.ReduceMax(g.Squeeze(bias, [1]), [-1]), g.constant(-math.inf, self.dtype))
+        return [g.Mul(outputs[0], g.cast(sees, self.dtype))]
+
+    def projecting(self) -> list[ir.Value] | None:
+        """Attention, which projects its input by itself."""
+        packed = None if self.pasts or facts.rank(self.key) != 3 else self._packed_projection()
+        if packed is None or facts.rank(packed.x) != 3 or not has_kernel(self.g.program, "ms.Attention", self.dtype):
+            return None
+        widths = [facts.width(value) for value in (self.query, self.key, self.value)]
+        mask, bias = self._masks()
+        offsets = packed.bias or self.g.constant(np.zeros(sum(widths)), self.dtype)
+        inputs = (packed.x, packed.weight, offsets, mask, None, bias)
+        uneven = widths if len(set(widths)) > 1 else None
+        return self._zeroed([self.g.op("ms.Attention", *inputs, qkv_hidden_sizes=uneven, **self._settings(mask))])
+
+    def _packed_projection(self) -> Projection | None:
+        g, parts = self.g, (self.query, self.key, self.value)
+        if len(set(parts)) < 3 or not all(map(is_private, parts)):
+            return None
+        if (split := producer(self.query, "Split")) is not None:
+            whole = operands(split)[0]
+            in_order = tuple(split.outputs) == parts and facts.axis_of(split, 0) == 2 and is_private(whole)
+            return read_projection(whole) if in_order else None
+        found = [projection for part in parts if (projection := read_projection(part))]
+        if len(found) < 3 or len({projection.x for projection in found}) > 1:
+            return None
+        if len({projection.weight for projection in found}) < 3:
+            return None
+        weight = g.Concat(*(projection.weight for projection in found), axis=1)
+        return Projection(found[0].x, weight, self._joined([projection.bias for projection in found]))
+
+    def _joined(self, biases: Sequence[ir.Value | None]) -> ir.Value | None:
+        if all(bias is None for bias in biases):
+            return None
+        zeros = [self.g.constant(np.zeros(facts.width(x)), self.dtype) for x in (self.query, self.key, self.value)]
+        return self.g.Concat(*(bias or zero for bias, zero in zip(biases, zeros)), axis=0)
+
+    def multi_head(self) -> list[ir.Value]:
+        need_kernel(self.g.program, "ms.MultiHeadAttention", self.dtype)
+        parts = [self.query, self.key, self.value]
+        # The operator adds the projections' biases while it separates the heads, but not to keys that come separated.
+        found = [without_bias(x) if is_private(x) and facts.rank(self.key) == 3 else (x, None) for x in parts]
+        mask, bias = self._masks()
+        inputs = (*(x for x, _ in found), self._joined([offset for _, offset in found]), mask, bias, *self.pasts)
+        return self._zeroed(self.g.multi("ms.MultiHeadAttention", 1 + len(self.pasts), *inputs, **self._settings(mask)))
+
+    def fits_grouped(self) -> bool:
+        same_shapes = facts.rank(self.key) == 3 and facts.width(self.key) == facts.width(self.value)
+        fits = same_shapes and self.new_keys == self.queries and self.size % _GROUPED_HEAD_MULTIPLE == 0
+        return fits and has_kernel(self.g.program, "ms.GroupQueryAttention", self.dtype)
+
+    def grouped(self) -> list[ir.Value]:
+        """Every sequence counts as full, and the padding goes in the bias: lengths would mean right padding."""
+        g = self.g
+
+        def for_each_sequence(length: object) -> ir.Value:
+            return g.expand(g.cast(g.shape_tensor([length]), INT32), (self.batch,))  # type: ignore[list-item]
+
+        inputs: list[ir.Value | None] = [self.query, self.key, self.value, *(self.pasts or [None, None])]
+        inputs += [for_each_sequence(self.keys - 1), g.cast(g.shape_tensor([self.keys]), INT32), None, None, None]
+        inputs += [self._bias(padding=True, windowed=True, floor=self.guarded)]
+        if self.pasts and 1 not in (self.batch, self.queries):  # without it, a batch takes one token after a past
+            inputs += [None] * 5 + [for_each_sequence(self.queries)]
+        outputs = g.multi(
+            "ms.GroupQueryAttention",
+            3,
+            *inputs,
+            num_heads=self.heads,
+            kv_num_heads=self.kv_heads,
+            scale=self.scale,
+            softcap=self.softcap or None,
+            local_window_size=self.window or None,
+            causal=None if self.causal or self.queries == 1 else 0,
+        )
+        return self._zeroed(outputs)
+
+    def _by_head(self, x: ir.Value, heads: int) -> ir.Value:
+        if facts.rank(x) == 4:
+            return x
+        return self.g.transpose(self.g.reshape(x, (*facts.shape(x)[:2], heads, facts.width(x) // heads)), [0, 2, 1, 3])
+
+    def _side_by_side(self, x: ir.Value) -> ir.Value:
+        batch, heads, length, size = facts.shape(x)
+        return self.g.reshape(self.g.transpose(x, [0, 2, 1, 3]), (batch, length, heads * size))
+
+    def standard(self) -> list[ir.Value]:
+        need_kernel(self.g.program, "Attention", self.dtype)
+        merged = facts.rank(self.key) == 3
+        # The operator gives zeros for a row of the lowest number, which only a guarded block does too.
+        bias = self._bias(padding=True, floor=not self.guarded)
+        result, *presents = self.g.multi(
+            "Attention",
+            1 + len(self.pasts),
+            self.query if merged else self._by_head(self.query, self.heads),
+            self.key,
+            self.value,
+            bias,
+            *self.pasts,
+            q_num_heads=self.heads if merged else None,
+            kv_num_heads=self.kv_heads if merged else None,
+            scale=self.scale,
+            softcap=self.softcap or None,
+            is_causal=1 if self._flags_causal() else None,
+        )
+        return [result if merged else self._side_by_side(result), *presents]
+
+    def repeating(self) -> list[ir.Value]:
+        """For groups that no operator within the opset takes, the keys and values stay repeated."""
+        g, repeats = self.g, self.heads // self.kv_heads
+        presents = [self._by_head(x, self.kv_heads) for x in (self.key, self.value)]
+        if self.pasts:
+            presents = [g.Concat(past, new, axis=2) for past, new in zip(self.pasts, presents)]
+        repeated = []
+        for x in presents:
+            batch, groups, keys, size = facts.shape(x)
+            spread = g.expand(g.Unsqueeze(x, [2]), (batch, groups, repeats, keys, size))
+            repeated.append(g.reshape(spread, (batch, self.heads, keys, size)))
+        (self.key, self.value), self.new_keys, cached, self.pasts = repeated, self.keys, bool(self.pasts), []
+        return self.multi_head() + (presents if cached else [])

@@ -1,0 +1,33 @@
+"""The operator that turns queries and keys."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ..graph import facts
+from ..graph.builder import Builder
+from ..graph.nodes import attribute, operands
+from ..graph.rule import Replacement, RuleSet
+from .kernels import need_kernel
+
+rules = RuleSet()
+
+
+@rules.on("core.Rotary", required=True)
+def lower_rotary(g: Builder, node: ir.Node) -> Replacement | None:
+    """The graph's own angles, computed once a run, are the table. So no position is ever out of its range."""
+    x, *tables = operands(node)
+    (batch, length, width), (table_batch, _, half) = facts.shape(x), facts.shape(tables[0])
+    heads = attribute(node, "heads")
+    settings = {
+        "num_heads": heads,
+        "interleaved": attribute(node, "interleaved"),
+        "rotary_embedding_dim": None if 2 * half * heads == width else 2 * half,
+    }
+    if g.program.target == "onnx":
+        need_kernel(g.program, "RotaryEmbedding", facts.dtype(x))
+        return g.RotaryEmbedding(x, *(g.expand(table, (batch, length, half)) for table in tables), **settings)
+    need_kernel(g.program, "ms.RotaryEmbedding", facts.dtype(x))
+    rows = g.constant([0]) if table_batch == 1 else g.reshape(g.range(0, batch * length), (batch, length))
+    flat = (g.reshape(table, (table_batch * length, half)) for table in tables)
+    return g.op("ms.RotaryEmbedding", x, rows, *flat, **settings)

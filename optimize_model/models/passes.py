@@ -17,8 +17,10 @@ from ..fusions import (
     gemm_fast_gelu,
     group_norm,
     norms,
+    padding,
     projections,
     rotary,
+    rows,
     skip_norm,
     upsampling,
 )
@@ -36,7 +38,7 @@ from ..targets import channels_last, dynamic_axes, float16, input_types, kernels
 from ..targets import rotary as rotary_kernels
 from ..targets.ranges import Sampler
 from .options import FusionOptions
-from .signature import Axis, Signature
+from .signature import Axis, Role, Signature
 
 # These give the readers one spelling. They stop after attention, so that the last pass may undo them.
 PREPARATION = RuleSet(indexing.rules, products.rules)
@@ -44,7 +46,7 @@ PREPARATION = RuleSet(indexing.rules, products.rules)
 NORMS_AND_ACTIVATIONS = RuleSet(norms.rules, group_norm.rules, activations.rules, rotary.rules)
 ATTENTION = RuleSet(PREPARATION, projections.rules, attention.rules)
 # Work that nobody reads, and cheaper ways to the same numbers.
-SAVINGS = RuleSet(upsampling.rules)
+SAVINGS = RuleSet(rows.rules, upsampling.rules)
 # Each `core.` operator has a required rule here, which refuses what the target cannot run.
 LOWERING = RuleSet(attention_kernels.rules, rotary_kernels.rules, activation_kernels.rules, channels_last.lowering)
 # Fusions that only ONNX Runtime's own operators offer.
@@ -83,7 +85,14 @@ def passes(options: FusionOptions, target: str, signature: Signature, sampler: S
     if options.gelu_approximation:
         stages.append(Pass("approximating GELU", activations.approximation))
     stages.append(Pass("fusing attention", ATTENTION))
+    if options.last_token_logits:
+        vocabularies = [spec.limit for spec in signature.with_role(Role.IDS)]
+        cut = partial(rows.keep_last_logits, causal=signature.causal, vocabularies=vocabularies)
+        stages.append(Pass("keeping the last logits", action=cut))
     stages.append(Pass("removing unread work", SAVINGS, take_census))
+    if target != "cuda":  # there, a size that depends on the data makes the host wait for the GPU
+        plan = partial(padding.plan_packing, zero_outputs=options.remove_padding)
+        stages.append(Pass("removing unread padding", padding.rules, plan))
     if options.float16 or options.float16_io:
         caches, is_half = signature.presents if options.float16_io else None, signature.precision in HALF_TYPES
         convert = partial(float16.to_float16, lowering=LOWERING, sampler=sampler, caches=caches, is_half=is_half)
@@ -125,5 +134,5 @@ def _fixed_axes(signature: Signature) -> dict[str, dict[int, str]]:
 def all_rules() -> list[Rule]:
     """Every rule that `--disable` accepts, once for each name."""
     every = RuleSet(CANONICAL, NORMS_AND_ACTIVATIONS, ATTENTION, SAVINGS, LOWERING, RUNTIME_FUSIONS, FINAL)
-    every = RuleSet(every, channels_last.rules, CUDA_FUSIONS)
+    every = RuleSet(every, padding.rules, channels_last.rules, CUDA_FUSIONS)
     return list({rule.name: rule for rule in every if not rule.required}.values())

@@ -1,0 +1,146 @@
+"""Proves which padded positions of a model's (batch, length, ...) tensors cannot reach an output."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterator
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from ..graph import facts
+from ..graph.dims import Shape
+from ..graph.nodes import Refusal, attribute, describe, only_first_output_used, op, operands, optional, producer
+from ..graph.ops import RESHAPES
+from ..graph.program import Program
+from ..rules.casts import is_lossless
+from ..rules.operands import aligned
+from ..targets.masks import HIDES, is_absolute, lower_bound
+from .rows import position_read
+from .rowwise import row_inputs
+
+KEY_MASK = 4  # the input of core.Attention
+_BIAS, _PAST = 3, 5
+
+# The positions that are read besides the real ones (0 is the first, -1 the last); or else why any may be read.
+Demand: TypeAlias = frozenset[int] | str
+REAL_ONLY: Demand = frozenset()
+
+
+class Demands:
+    """What is read of each node's results, where `mask` (batch, length) is false at padded positions."""
+
+    def __init__(self, program: Program, mask: ir.Value, zeroed: Collection[ir.Value] | None) -> None:
+        """With `zeroed`, the user gives up the padded positions of these outputs and vouches for the masks."""
+        self.program = program
+        self.mask = mask
+        self.tokens = facts.shape(mask)
+        self._origin = _origin(program, mask)
+        self._zeroed = zeroed
+        self.of: dict[ir.Node, Demand] = {}
+        for node in reversed(program.graph):
+            if all(map(self.has_tokens, node.outputs[: 1 if op(node) == "core.Attention" else None])):
+                self.of[node] = _joined(demand for value in node.outputs for demand in self._on(value))
+
+    def has_tokens(self, value: ir.Value) -> bool:
+        return (facts.fact(value).shape or ())[:2] == self.tokens
+
+    def is_masked(self, attention: ir.Node) -> bool:
+        key_mask = optional(attention, KEY_MASK)
+        return key_mask is not None and self._follows(key_mask, self.tokens) is True
+
+    def _on(self, value: ir.Value) -> Iterator[Demand]:
+        if value.is_graph_output() and value not in (self._zeroed or ()):
+            yield f"the output '{value.name}' holds them"
+        for reader, slot in value.uses():
+            try:
+                demand = self._by(reader, slot) if reader.graph is self.program.graph else None
+            except Refusal:
+                demand = None
+            yield f"{describe(reader)} reads them" if demand is None else demand
+
+    def _by(self, reader: ir.Node, slot: int) -> Demand | None:
+        name = op(reader)
+        if name in ("Shape", "Size") or self._masks(reader, slot):
+            return REAL_ONLY
+        if name == "core.Attention" and slot in (1, 2):
+            return self._as_key(reader) if facts.rank(operands(reader)[slot]) == 3 else None
+        if name in ("Gather", "Slice") and slot == 0 and (position := position_read(self.program, reader)) is not None:
+            return frozenset([position])
+        return self.of.get(reader) if self._keeps_tokens(reader, slot) else None
+
+    def _keeps_tokens(self, reader: ir.Node, slot: int) -> bool:
+        """Whether each token of the result comes from the same token of this input."""
+        if op(reader) in ("core.Attention", "core.Rotary", *RESHAPES):
+            return slot == 0
+        if op(reader) == "Gather":
+            return slot == 0 and facts.axis_of(reader, 0) > 1
+        return reader in self.of and all((row_inputs(reader, axis) or {}).get(slot) == axis for axis in (0, 1))
+
+    def _as_key(self, attention: ir.Node) -> Demand | None:
+        if not self.is_masked(attention) or optional(attention, _PAST) is not None:
+            return None
+        if not only_first_output_used(attention):
+            return f"the cache of {describe(attention)} holds them"
+        if self._zeroed is not None:
+            return REAL_ONLY
+        fill = attribute(attention, "fill")
+        if not is_absolute(fill, facts.dtype(attention.outputs[0])):  # -10000 hides in practice, but proves nothing
+            return f"{describe(attention)} lowers their scores by only {-fill:g}"
+        # A padded query may be out of reach of every real key, and then it reads the padded ones.
+        bias = optional(attention, _BIAS)
+        is_local = attribute(attention, "causal", 0) or (bias is not None and lower_bound(bias) <= HIDES)
+        real_queries = self.of.get(attention) == REAL_ONLY and self.has_tokens(operands(attention)[0])
+        return REAL_ONLY if real_queries or not is_local else None
+
+    def _masks(self, reader: ir.Node, slot: int) -> bool:
+        """Whether the reader replaces this input's padded positions, or multiplies them by zero."""
+        name, inputs = op(reader), operands(reader)
+        if name not in ("Mul", "Where", "MatMul"):
+            return False
+        rank = facts.rank(inputs[slot])
+        column = (*self.tokens, *[1] * (rank - 2))
+        if name == "MatMul":
+            return slot == 1 and rank == 3 and self._follows(inputs[0], (self.tokens[0], 1, self.tokens[1])) is True
+        if facts.rank(reader.outputs[0]) != rank:
+            return False
+        if name == "Mul":
+            return self._follows(inputs[1 - slot], column) is True
+        return slot > 0 and self._follows(inputs[0], column) is (slot == 1)
+
+    def _follows(self, value: ir.Value, dims: Shape) -> bool | None:
+        """True if the value is non-zero at the real tokens alone, False if at the padded ones; laid out as `dims`."""
+        while (node := producer(value, "Expand", "Cast")) is not None and _keeps_zeros(self.program, node):
+            value = operands(node)[0]
+        if facts.rank(value) > len(dims) or aligned(value, len(dims)) != dims:
+            return None
+        source, positive = _origin(self.program, value)
+        return positive == self._origin[1] if source is self._origin[0] else None
+
+
+def _origin(program: Program, value: ir.Value) -> tuple[ir.Value, bool]:
+    """The tensor whose zeros the value has in the same order (True), or has everywhere else (False)."""
+    positive = True
+    while (node := value.producer()) is not None:
+        name, first = op(node), node.inputs[0] if node.inputs else None
+        if name == "Not" or (name == "Equal" and facts.known_scalar(node.inputs[1]) == 0):
+            positive = not positive
+        elif not (name in RESHAPES or (name == "Cast" and _keeps_zeros(program, node))):
+            break
+        assert first is not None
+        value = first
+    return value, positive
+
+
+def _keeps_zeros(program: Program, node: ir.Node) -> bool:
+    x, target = operands(node)[0], facts.dtype(node.outputs[0])
+    if op(node) != "Cast" or target == ir.DataType.BOOL or is_lossless(facts.dtype(x), target):
+        return True
+    return facts.dtype(x).is_integer() and (target.is_floating_point() or x.name in program.mask_inputs)
+
+
+def _joined(demands: Iterator[Demand]) -> Demand:
+    def join(a: Demand, b: Demand) -> Demand:
+        return a if isinstance(a, str) else b if isinstance(b, str) else a | b
+
+    return functools.reduce(join, demands, REAL_ONLY)

@@ -1,0 +1,159 @@
+"""Padding that nobody reads: row-wise work runs on a (tokens, width) matrix of the real tokens alone.
+
+`plan_packing` marks the nodes. The rule then wraps each in a packing and a restoring Gather, and those between two
+marked nodes cancel. A restored tensor repeats a real token at each padded position, so it is finite there.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ..graph import facts
+from ..graph.builder import Builder
+from ..graph.nodes import Refusal, describe, need, op, operands, optional, subgraphs
+from ..graph.ops import ELEMENTWISE
+from ..graph.program import Program
+from ..graph.rule import Replacement, RuleSet
+from ..graph.scope import Scope
+from ..rules.operands import aligned, data_inputs
+from .demand import KEY_MASK, Demands
+from .rowwise import ROW_WISE, on_rows, row_inputs
+
+rules = RuleSet()
+
+_NAME = "unread-padding"
+_PACKING, _RESTORES = "packing", "restores"  # keys of a node's metadata
+_INT64 = ir.DataType.INT64
+
+
+@dataclass(frozen=True)
+class Packing:
+    mask: ir.Value  # (batch, length), true at real tokens
+    also: frozenset[int]  # positions that are kept even where they are padding; the last is -1
+
+
+def plan_packing(program: Program, *, zero_outputs: bool) -> None:
+    """With `zero_outputs`, outputs that hold every position get zeros at the padded ones."""
+    attentions = [node for node in program.graph if op(node) == "core.Attention"]
+    masks = dict.fromkeys(filter(None, (optional(node, KEY_MASK) for node in attentions)))
+    reason = f"{_NAME} is disabled" if _NAME in program.disabled else "no fused attention has a padding mask"
+    for mask in masks if _NAME not in program.disabled else ():
+        try:
+            _plan(program, mask, attentions, zero_outputs)
+        except Refusal as refusal:
+            reason = str(refusal)
+        else:
+            program.notes.append("row-wise work skips padded positions")
+            return
+    if zero_outputs:
+        program.notes.append(f"padding is not removed: {reason}")
+
+
+def _plan(program: Program, mask: ir.Value, attentions: list[ir.Node], zero_outputs: bool) -> None:
+    need(facts.shape(mask)[1] != 1, "a sequence has one token")
+    zeroed = _per_token_outputs(program, mask, attentions) if zero_outputs else None
+    demands = Demands(program, mask, zeroed)
+    # Packing pays where whole layers can use it, and not for the keys of a cross-attention alone.
+    queries = [operands(node)[0].producer() for node in attentions if demands.is_masked(node)]
+    reasons = [demands.of[node] for node in queries if node in demands.of]
+    need(reasons, "the mask is not that of the model's own tokens")
+    need(not isinstance(reasons[0], str), f"padded positions are needed, as {reasons[0]}")
+    marked = {node: found for node, found in demands.of.items() if not isinstance(found, str)}
+    need(any(op(node) == "MatMul" and _packed_inputs(node, mask) for node in marked), "no product is left to save")
+    _compute_first(program.graph, mask)
+    packing = Packing(mask, frozenset().union(*marked.values()))
+    for node in marked:
+        node.meta[_PACKING] = packing
+    for output in zeroed or ():
+        _zero_padding(program, output, mask)
+
+
+def _per_token_outputs(program: Program, mask: ir.Value, attentions: list[ir.Node]) -> list[ir.Value]:
+    tokens, ranks = facts.shape(mask), [2, 3]
+    if isinstance(tokens[1], int):  # a width, or a decoder's length, may be the same number by chance
+        ranks = [3] if all(optional(node, KEY_MASK) is mask for node in attentions) else []
+    shapes = {value: facts.fact(value).shape or () for value in program.graph.outputs if facts.is_float(value)}
+    return [value for value, dims in shapes.items() if dims[:2] == tokens and len(dims) in ranks and value.producer()]
+
+
+def _compute_first(graph: ir.Graph, mask: ir.Value) -> None:
+    """Moves the mask's own nodes ahead of all others."""
+    ancestors, pending = set(), [mask]
+    while pending:
+        if (node := pending.pop().producer()) is not None and node not in ancestors:
+            need(op(node) != "MatMul" and not any(subgraphs(node)), f"the mask depends on {describe(node)}")
+            ancestors.add(node)
+            pending += filter(None, node.inputs)
+    first = next(node for node in graph if node not in ancestors)
+    moved = [node for node in graph if node in ancestors]
+    graph.remove(moved)
+    graph.insert_before(first, moved)
+
+
+def _zero_padding(program: Program, output: ir.Value, mask: ir.Value) -> None:
+    graph = program.graph
+    g = Builder(program, Scope(graph, program.sizes(graph), None, graph.inputs))
+    column = g.reshape(mask, (*facts.shape(mask), 1)[: facts.rank(output)])
+    zeroed = g.Mul(output, g.cast(column, facts.dtype(output)))
+    zeroed.name, zeroed.type, zeroed.shape, zeroed.doc_string = (
+        output.name,
+        output.type,
+        output.shape,
+        output.doc_string,
+    )
+    graph.extend(g.created)
+    for index in [index for index, value in enumerate(graph.outputs) if value is output]:
+        graph.outputs[index] = zeroed
+
+
+def _packed_inputs(node: ir.Node, mask: ir.Value) -> list[int]:
+    """The inputs to pack; none if the node cannot work on a matrix of tokens."""
+    slots = row_inputs(node, 1)
+    if not slots or row_inputs(node, 0) is None or facts.rank(node.outputs[0]) != 3:
+        return []
+    data = data_inputs(node) if op(node) in ELEMENTWISE else [operands(node)[slot] for slot in slots]
+    fits = all(
+        facts.shape(value)[:-1] == facts.shape(mask) if slot in slots else aligned(value, 3)[:2] == (1, 1)
+        for slot, value in enumerate(data)
+    )
+    return list(slots) if fits else []
+
+
+@rules.on(*ROW_WISE, name=_NAME)
+def skip_padding(g: Builder, node: ir.Node) -> Replacement | None:
+    """Padded positions that cannot reach an output are left out of products, norms and activations."""
+    packing: Packing | None = node.meta.get(_PACKING)
+    if packing is None or not (slots := _packed_inputs(node, packing.mask)):
+        return None
+    packed = {slot: _as_packed(operands(node)[slot]) for slot in slots}
+    if op(node) != "MatMul" and not any(packed.values()):
+        return None  # cheap work ahead of the first product, such as the embedding, keeps its own fusion
+    kept, places = _indices(g, packing)
+    data = {slot: value or g.Gather(g.Flatten(node.inputs[slot], axis=2), kept) for slot, value in packed.items()}
+    for slot, value in enumerate(data_inputs(node) if op(node) in ELEMENTWISE else ()):
+        if slot not in data and facts.rank(value) == 3:
+            data[slot] = g.reshape(value, facts.shape(value)[2:])
+    restored = [g.Gather(result, places) for result in on_rows(g, node, data)]
+    for value in restored:
+        value.producer().meta[_RESTORES] = True  # type: ignore[union-attr]
+    return restored
+
+
+def _as_packed(value: ir.Value) -> ir.Value | None:
+    node = value.producer()
+    return node.inputs[0] if node is not None and node.meta.get(_RESTORES) else None
+
+
+def _indices(g: Builder, packing: Packing) -> tuple[ir.Value, ir.Value]:
+    """The flat position of each kept token, and for each (batch, length) position its row among them."""
+    batch, length = facts.shape(packing.mask)
+    # A sequence without a real token is kept whole: attention then spreads over all its positions.
+    real = g.cast(packing.mask, _INT64)
+    keep = g.Equal(real, g.ReduceMax(real, [1]))
+    for position in sorted(packing.also):
+        keep = g.Or(keep, g.Equal(g.range(0, length), g.size_scalar(position if position >= 0 else length + position)))
+    flat = g.cast(g.reshape(keep, [batch * length]), _INT64)
+    places = g.Sub(g.CumSum(flat, g.constant(0)), g.constant(1))
+    return g.Squeeze(g.NonZero(flat), [0]), g.reshape(places, (batch, length))

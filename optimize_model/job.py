@@ -25,6 +25,7 @@ from .result import Result, Statistics
 from .storage import load_model, stored_size
 from .targets.kernels import TARGETS
 from .verify.runtime import newest_opset
+from .verify.sampling import sampled_outputs
 from .verify.timing import NotTimed, benchmark
 from .verify.user_inputs import read_arrays
 from .version import __version__
@@ -93,9 +94,16 @@ class Job:
 
     def rewrite(self, model: ir.Model, step_limit: int | None = None) -> Rewritten:
         """Consumes `model`."""
+        comparison = tradeoffs.comparison(self.options)
         with _collector_paused():
             rewritten = rewrite_model(
-                model, self.signature, self.options, self.target, progress=self.progress, step_limit=step_limit
+                model,
+                self.signature,
+                self.options,
+                self.target,
+                progress=self.progress,
+                step_limit=step_limit,
+                sampler=lambda probed: sampled_outputs(probed, self.signature, comparison, self.target, self.samples),
             )
         rewritten.model.metadata_props["optimize_model.version"] = __version__
         rewritten.model.metadata_props["optimize_model.target"] = self.target

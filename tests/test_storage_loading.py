@@ -211,6 +211,7 @@ def branching(body):
         ("a = Neg(x)", "returns 'y'"),
         ("y = Neg(x) y = Abs(x)", "not a valid ONNX model"),
         ("y = Elu<alpha: float = @outer>(x)", "has no value"),
+        ("y = ConstantOfShape<value = 1.0>(x)", "has the wrong type"),
     ],
 )
 def test_malformed_graphs(body, cause):

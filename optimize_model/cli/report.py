@@ -28,7 +28,7 @@ def attempt(
         result = optimize(source, output, progress=progress, **arguments)
     except Exception as error:
         return failure(source, output, explained(error))
-    return _entry(source, output, result) | {"written": not arguments["dry_run"]}
+    return _entry(source, output, result) | {"written": not arguments.get("dry_run")}
 
 
 def failure(source: Path, output: Path | None, error: OptimizeError) -> Entry:

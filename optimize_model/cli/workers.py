@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import os
 import signal
 import threading
 from collections.abc import Generator, Iterator
@@ -93,4 +94,4 @@ def _end_with_parent() -> None:
     """A killed command must not go on writing models."""
     if parent := multiprocessing.parent_process():
         parent.join()
-        signal.raise_signal(signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGTERM)

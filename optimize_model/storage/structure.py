@@ -1,7 +1,9 @@
 """Checks that a model's graphs are well formed and within the limits, and puts their nodes in order."""
 
+import functools
 from typing import NamedTuple
 
+import onnx
 import onnx_ir as ir
 
 from optimize_model.errors import InputError
@@ -95,6 +97,11 @@ def _check(graph: ir.Graph, defined: set[ir.Value], in_function: bool) -> bool:
                 raise InputError(
                     f"attribute {attribute.name!r} of {_describe(node)} has no value; export the model again"
                 )
+            declared = _attribute_types(node.op_type).get(attribute.name) if node.domain == "" else None
+            if declared not in (None, attribute.type):
+                raise InputError(
+                    f"attribute {attribute.name!r} of {_describe(node)} has the wrong type; export the model again"
+                )
         for subgraph in subgraphs(node):
             in_order &= _check(subgraph, defined, in_function)
         defined.update(node.outputs)
@@ -102,6 +109,13 @@ def _check(graph: ir.Graph, defined: set[ir.Value], in_function: bool) -> bool:
         if value not in defined:
             raise InputError(f"its graph returns {value.name!r}, which nothing in it defines; export the model again")
     return in_order
+
+
+@functools.cache
+def _attribute_types(op_type: str) -> dict[str, int]:
+    """Rules take an attribute for what the standard says it is."""
+    attributes = onnx.defs.get_schema(op_type).attributes if onnx.defs.has(op_type) else {}
+    return {name: int(attribute.type) for name, attribute in attributes.items()}
 
 
 def _describe(node: ir.Node) -> str:

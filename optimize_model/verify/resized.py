@@ -16,6 +16,9 @@ def resized_runs(
     signature: Signature, runs: Sequence[Run], layouts: dict[str, Layout], freed: set[Axis], length_multiple: int
 ) -> Iterator[Run]:
     """Rows of a batch are independent, and a shorter sequence gives what the right-padded one gives."""
+    prompts = [run for run in runs if not run[0].fed_back]
+    if Axis.BATCH in freed and len(prompts) > 1:
+        yield from _stacked(signature, prompts, layouts)
     for sample, outputs in runs:
         sizes = axis_sizes(signature, sample.feeds)
         if sample.fed_back or sizes.get(Axis.PAST):
@@ -30,6 +33,18 @@ def resized_runs(
             length += -length % length_multiple
             if length < real.shape[1]:
                 yield _select(signature, (sample, outputs), layouts, {Axis.LENGTH, Axis.TOTAL}, list(range(length)))
+
+
+def _stacked(signature: Signature, runs: Sequence[Run], layouts: dict[str, Layout]) -> Iterator[Run]:
+    """Several samples as one batch. Copies of a single row would hide a model that reads only its first row."""
+    first, outputs = runs[0]
+    batched = {spec.name: spec.axes.index(Axis.BATCH) for spec in signature.inputs if Axis.BATCH in spec.axes}
+    alike = [run for run in runs if all(run[0].feeds[name].shape == first.feeds[name].shape for name in batched)]
+    if len(batched) < len(first.feeds) or len(alike) < 2 or any(found.batch_axis is None for found in layouts.values()):
+        return
+    feeds = {name: np.concatenate([run[0].feeds[name] for run in alike], axis) for name, axis in batched.items()}
+    expected = {name: np.concatenate([run[1][name] for run in alike], layouts[name].batch_axis) for name in outputs}
+    yield Sample(f"{len(alike)} samples stacked into one batch", feeds), expected
 
 
 def _select(signature: Signature, run: Run, layouts: dict[str, Layout], axes: set[Axis], indices: list[int]) -> Run:

@@ -44,8 +44,10 @@ class TimedOut(Refused):
 class Session:
     """A loaded model, with the runtime's default optimizations."""
 
-    def __init__(self, model: Path | onnx.ModelProto, target: str = "cpu") -> None:
+    def __init__(self, model: Path | onnx.ModelProto, target: str = "cpu", *, in_file_order: bool = False) -> None:
         options = _options()
+        if in_file_order:  # Otherwise a side branch runs last, and all that it reads stays in memory until then.
+            options.execution_order = _runtime().ExecutionOrder.PRIORITY_BASED
         self.on_gpu = target == "cuda" and has_gpu()
         self.where = "CUDA" if self.on_gpu else "CPU"
         with contextlib.ExitStack() as files:

@@ -48,6 +48,19 @@ def _weight_product(call: Call) -> Inferred:
     return product_shape(call, call.shape(0), call.shape(1))
 
 
+infers("ms.QOrderedGelu", "ms.QOrderedLayerNormalization")(same_shape)
+
+
+@infers("ms.QOrderedMatMul")
+def _ordered_product(call: Call) -> Inferred:
+    return product_shape(call, call.shape(0), call.shape(2))
+
+
+@infers("ms.QOrderedAttention")
+def _ordered_attention(call: Call) -> Inferred:
+    return (*call.shape()[:2], call.attribute("qkv_hidden_sizes")[2])
+
+
 @infers("ms.MatMulIntegerToFloat")
 def _integer_product(call: Call) -> Inferred:
     return [Fact(call.fact(2).dtype, product_shape(call, call.shape(0), call.shape(1)))]

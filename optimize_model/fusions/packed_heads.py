@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from ..graph import facts
@@ -40,6 +41,12 @@ def packed_kv(g: Builder, node: ir.Node) -> Replacement | None:
     return _attend(g, node, [operands(node)[0]], key.x, g.Concat(key.weight, value.weight, axis=1), 2)
 
 
+def columns_by_head(g: Builder, weight: ir.Value, parts: int, heads: int) -> ir.Value:
+    """Reorders the last axis from (part, head, size) to (head, part, size)."""
+    order = np.arange(facts.width(weight)).reshape(parts, heads, -1).swapaxes(0, 1)
+    return g.Gather(weight, order.ravel(), axis=facts.rank(weight) - 1)
+
+
 def _is_plain(node: ir.Node) -> bool:
     settings = {name for name in node.attributes if attribute(node, name)}
     return settings <= {"num_heads", "scale"} and not any(node.inputs[3:]) and only_first_output_used(node)
@@ -48,12 +55,12 @@ def _is_plain(node: ir.Node) -> bool:
 def _attend(
     g: Builder, node: ir.Node, query: list[ir.Value], x: ir.Value, weight: ir.Value, parts: int
 ) -> ir.Value | None:
-    heads, (rows, columns) = attribute(node, "num_heads"), facts.shape(weight)
-    size = facts.static(columns) // (parts * heads)
+    heads = attribute(node, "num_heads")
+    size = facts.width(weight) // (parts * heads)
     if size % _HEAD_MULTIPLE or size > _LARGEST_HEAD:
         return None
     need_kernel(g.program, "ms.MultiHeadAttention", facts.dtype(x))
-    by_head = g.reshape(g.transpose(g.reshape(weight, (rows, parts, heads, size)), [0, 2, 1, 3]), (rows, columns))
-    packed = g.reshape(g.MatMul(x, by_head), (*facts.shape(x)[:2], heads, parts, size))
+    product = g.MatMul(x, columns_by_head(g, weight, parts, heads))
+    packed = g.reshape(product, (*facts.shape(x)[:2], heads, parts, size))
     settings = {name: found for name, found in attributes(node).items() if name in ("num_heads", "scale")}
     return g.op("ms.MultiHeadAttention", *query, packed, **settings)

@@ -6,6 +6,7 @@ marked nodes cancel. A restored tensor repeats a real token at each padded posit
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -23,9 +24,11 @@ from .rowwise import ROW_WISE, on_rows, row_inputs
 
 rules = RuleSet()
 
-_NAME = "unread-padding"
+NAME = "unread-padding"
 _PACKING, _RESTORES = "packing", "restores"  # keys of a node's metadata
 _INT64 = ir.DataType.INT64
+
+Conversion = Callable[[ir.Value], ir.Value]
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,8 @@ def plan_packing(program: Program, *, zero_outputs: bool) -> None:
     """With `zero_outputs`, outputs that hold every position get zeros at the padded ones."""
     attentions = [node for node in program.graph if op(node) == "core.Attention"]
     masks = dict.fromkeys(filter(None, (optional(node, KEY_MASK) for node in attentions)))
-    reason = f"{_NAME} is disabled" if _NAME in program.disabled else "no fused attention has a padding mask"
-    for mask in masks if _NAME not in program.disabled else ():
+    reason = f"{NAME} is disabled" if NAME in program.disabled else "no fused attention has a padding mask"
+    for mask in masks if NAME not in program.disabled else ():
         try:
             _plan(program, mask, attentions, zero_outputs)
         except Refusal as refusal:
@@ -62,8 +65,9 @@ def _plan(program: Program, mask: ir.Value, attentions: list[ir.Node], zero_outp
     need(not isinstance(reasons[0], str), f"padded positions are needed, as {reasons[0]}")
     marked = {node: found for node, found in demands.of.items() if not isinstance(found, str)}
     need(any(op(node) == "MatMul" and _packed_inputs(node, mask) for node in marked), "no product is left to save")
-    _compute_first(program.graph, mask)
     packing = Packing(mask, frozenset().union(*marked.values()))
+    need(program.target != "cuda" or packing.also <= {0}, "the last position is read, and RemovePadding drops it")
+    _compute_first(program.graph, mask)
     for node in marked:
         node.meta[_PACKING] = packing
     for output in zeroed or ():
@@ -121,27 +125,43 @@ def _packed_inputs(node: ir.Node, mask: ir.Value) -> list[int]:
     return list(slots) if fits else []
 
 
-@rules.on(*ROW_WISE, name=_NAME)
+@rules.on(*ROW_WISE, name=NAME)
 def skip_padding(g: Builder, node: ir.Node) -> Replacement | None:
     """Padded positions that cannot reach an output are left out of products, norms and activations."""
-    packing: Packing | None = node.meta.get(_PACKING)
-    if packing is None or not (slots := _packed_inputs(node, packing.mask)):
+    if (packing := packing_of(node)) is None:
         return None
-    packed = {slot: _as_packed(operands(node)[slot]) for slot in slots}
+    return on_tokens(
+        g,
+        node,
+        pack=lambda value: g.Gather(g.Flatten(value, axis=2), _indices(g, packing)[0]),
+        restore=lambda tokens: g.Gather(tokens, _indices(g, packing)[1]),
+    )
+
+
+def packing_of(node: ir.Node) -> Packing | None:
+    return node.meta.get(_PACKING)
+
+
+def on_tokens(g: Builder, node: ir.Node, pack: Conversion, restore: Conversion) -> list[ir.Value] | None:
+    """A marked node on the matrix of real tokens, between the two conversions."""
+    if not (slots := _packed_inputs(node, node.meta[_PACKING].mask)):
+        return None
+    packed = {slot: as_packed(operands(node)[slot]) for slot in slots}
     if op(node) != "MatMul" and not any(packed.values()):
         return None  # cheap work ahead of the first product, such as the embedding, keeps its own fusion
-    kept, places = _indices(g, packing)
-    data = {slot: value or g.Gather(g.Flatten(node.inputs[slot], axis=2), kept) for slot, value in packed.items()}
+    data = {slot: value or pack(operands(node)[slot]) for slot, value in packed.items()}
     for slot, value in enumerate(data_inputs(node) if op(node) in ELEMENTWISE else ()):
         if slot not in data and facts.rank(value) == 3:
             data[slot] = g.reshape(value, facts.shape(value)[2:])
-    restored = [g.Gather(result, places) for result in on_rows(g, node, data)]
-    for value in restored:
-        value.producer().meta[_RESTORES] = True  # type: ignore[union-attr]
-    return restored
+    return [mark_restored(restore(result)) for result in on_rows(g, node, data)]
 
 
-def _as_packed(value: ir.Value) -> ir.Value | None:
+def mark_restored(value: ir.Value) -> ir.Value:
+    value.producer().meta[_RESTORES] = True  # type: ignore[union-attr]
+    return value
+
+
+def as_packed(value: ir.Value) -> ir.Value | None:
     node = value.producer()
     return node.inputs[0] if node is not None and node.meta.get(_RESTORES) else None
 

@@ -17,8 +17,11 @@ from ..fusions import (
     gemm_fast_gelu,
     group_norm,
     norms,
+    packed_heads,
+    packing_mode,
     padding,
     projections,
+    qordered,
     rotary,
     rows,
     skip_norm,
@@ -34,7 +37,7 @@ from ..graph.rule import Rule, RuleSet
 from ..rules import CANONICAL, FINAL, indexing, products
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
-from ..targets import channels_last, dynamic_axes, float16, input_types, kernels
+from ..targets import channels_last, dynamic_axes, float16, input_types, kernels, quantize
 from ..targets import rotary as rotary_kernels
 from ..targets.ranges import Sampler
 from .options import FusionOptions
@@ -52,7 +55,7 @@ LOWERING = RuleSet(attention_kernels.rules, rotary_kernels.rules, activation_ker
 # Fusions that only ONNX Runtime's own operators offer.
 RUNTIME_FUSIONS = RuleSet(embedding.rules, skip_norm.rules, biases.rules)
 # CUDA's own, which take what those have left.
-CUDA_FUSIONS = RuleSet(diffusion.rules)
+CUDA_FUSIONS = RuleSet(diffusion.rules, packed_heads.rules)
 
 
 @dataclass(frozen=True)
@@ -77,13 +80,15 @@ def _admit(g: Builder, node: ir.Node) -> None:
 
 
 def passes(options: FusionOptions, target: str, signature: Signature, sampler: Sampler | None = None) -> list[Pass]:
-    # Order: dynamic axes; simplify; norms; attention; savings; float16; lowering; runtime fusions; quantize; tidy.
+    # Order: dynamic axes; simplify; norms; attention; savings; float16; lowering; quantize; runtime fusions; tidy.
     stages = [Pass("simplifying", PREPARATION)]
     if options.dynamic_axes:
         stages.insert(0, Pass("freeing the axes", action=partial(dynamic_axes.free_axes, axes=_fixed_axes(signature))))
     stages.append(Pass("fusing norms and activations", NORMS_AND_ACTIVATIONS))
     if options.gelu_approximation:
         stages.append(Pass("approximating GELU", activations.approximation))
+    if options.qordered:
+        stages.append(Pass("fusing int8 layers", action=qordered.fuse_qordered))
     stages.append(Pass("fusing attention", ATTENTION))
     if options.last_token_logits:
         vocabularies = [spec.limit for spec in signature.with_role(Role.IDS)]
@@ -97,9 +102,14 @@ def passes(options: FusionOptions, target: str, signature: Signature, sampler: S
         caches, is_half = signature.presents if options.float16_io else None, signature.precision in HALF_TYPES
         convert = partial(float16.to_float16, lowering=LOWERING, sampler=sampler, caches=caches, is_half=is_half)
         stages.append(Pass("converting to float16", RuleSet(), convert))
+    if target == "cuda" and options.remove_padding:
+        stages.append(Pass("removing padding", packing_mode.rules, packing_mode.plan))
     stages.append(Pass(f"lowering for {target}", LOWERING))
     if target == "cuda":
         stages.append(Pass("putting channels last", action=channels_last.keep_channels_last))
+    if options.quantize:  # before the next fusions, which would take the embedding table and the biases as floats
+        ids = [spec.name for spec in signature.with_role(Role.IDS)]
+        stages.append(Pass("quantizing", action=partial(quantize.quantize, causal=signature.causal, ids=ids)))
     stages.append(Pass("fusing residuals and biases", RUNTIME_FUSIONS))
     if target == "cuda":
         stages.append(Pass("fusing for CUDA", CUDA_FUSIONS))
@@ -134,5 +144,5 @@ def _fixed_axes(signature: Signature) -> dict[str, dict[int, str]]:
 def all_rules() -> list[Rule]:
     """Every rule that `--disable` accepts, once for each name."""
     every = RuleSet(CANONICAL, NORMS_AND_ACTIVATIONS, ATTENTION, SAVINGS, LOWERING, RUNTIME_FUSIONS, FINAL)
-    every = RuleSet(every, padding.rules, channels_last.rules, CUDA_FUSIONS)
+    every = RuleSet(every, padding.rules, channels_last.rules, CUDA_FUSIONS, qordered.layers)
     return list({rule.name: rule for rule in every if not rule.required}.values())

@@ -1,4 +1,4 @@
-"""Every product as a MatMul on unflattened tokens, which is how the fusions read it."""
+"""Every product as a MatMul on (batch, length, width) tokens, which is how the fusions read it."""
 
 from __future__ import annotations
 
@@ -10,8 +10,18 @@ import onnx_ir as ir
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import Dim, product
-from ..graph.nodes import attribute, both_orders, need, only_first_output_used, op, operands, optional, producer
-from ..graph.nodes import private_producer as private
+from ..graph.nodes import (
+    attribute,
+    both_orders,
+    is_private,
+    need,
+    only_first_output_used,
+    op,
+    operands,
+    optional,
+    private_producer,
+    producer,
+)
 from ..graph.ops import ELEMENTWISE, NORMS
 from ..graph.rule import Replacement, RuleSet
 from .operands import data_inputs, on_data
@@ -19,6 +29,7 @@ from .operands import data_inputs, on_data
 rules = RuleSet()
 
 _HIDDEN = "0123456789"  # labels for the axes of an ellipsis
+_SWAP = [1, 0, 2]
 
 
 @dataclass(frozen=True)
@@ -41,13 +52,35 @@ def without_bias(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
 
 def read_projection(value: ir.Value) -> Projection | None:
     unbiased, bias = without_bias(value)
-    node = producer(unbiased, "MatMul") if bias is None else private(unbiased, "MatMul")
+    node = producer(unbiased, "MatMul") if bias is None else private_producer(unbiased, "MatMul")
     if node is None:
         return None
     x, weight = operands(node)
     # The runtime computes with integers where it finds a dequantized weight in place.
     is_matrix = facts.is_fixed(weight) and facts.rank(weight) == 2 and not producer(weight, "DequantizeLinear")
     return Projection(x, weight, bias) if is_matrix else None
+
+
+def joined_projection(g: Builder, parts: Sequence[ir.Value]) -> Projection | None:
+    """One projection whose columns are the parts side by side, if nothing else needs them."""
+    if len(set(parts)) < len(parts) or not all(map(is_private, parts)):
+        return None
+    if (split := producer(parts[0], "Split")) is not None:
+        whole = operands(split)[0]
+        in_order = list(split.outputs) == list(parts) and facts.axis_of(split, 0) == facts.rank(whole) - 1
+        return read_projection(whole) if in_order and is_private(whole) else None
+    found = [projection for part in parts if (projection := read_projection(part))]
+    if len({projection.weight for projection in found}) < len(parts) or len({projection.x for projection in found}) > 1:
+        return None
+    weight = g.Concat(*(projection.weight for projection in found), axis=1)
+    return Projection(found[0].x, weight, joined_biases(g, parts, [projection.bias for projection in found]))
+
+
+def joined_biases(g: Builder, parts: Sequence[ir.Value], biases: Sequence[ir.Value | None]) -> ir.Value | None:
+    if all(bias is None for bias in biases):
+        return None
+    zeros = [g.constant([0] * facts.width(part), facts.dtype(part)) for part in parts]
+    return g.Concat(*(bias or zero for bias, zero in zip(biases, zeros)), axis=0)
 
 
 def _labels(term: str, rank: int) -> str:
@@ -85,13 +118,26 @@ def einsum_is_matmul(g: Builder, node: ir.Node) -> Replacement | None:
     return g.transpose(g.reshape(result, [size[label] for label in made]), [made.index(label) for label in target])
 
 
-def _tokens(value: ir.Value) -> ir.Value | None:
-    """The (batch, length, width) tensor that a matrix of rows was flattened from."""
-    node = producer(value, "Reshape", "Flatten", "Squeeze")
-    if node is None or facts.rank(value) != 2:
+@rules.on("Add")
+def add_bias_before_reshape(g: Builder, node: ir.Node) -> Replacement | None:
+    """A bias for each head belongs to its projection, before the heads are separated."""
+    for value, bias in both_orders(node):
+        reshape = private_producer(value, "Reshape")
+        if reshape is not None and private_producer(flat := operands(reshape)[0], "MatMul") and facts.is_constant(bias):
+            dims, count = facts.shape(value), facts.rank(flat) - 1
+            if dims[:count] == facts.shape(flat)[:-1] and facts.shape(bias) == dims[count:] and len(dims) > count + 1:
+                return g.reshape(g.Add(flat, g.reshape(bias, facts.shape(flat)[-1:])), dims)
+    return None
+
+
+def _rearranged_rows(value: ir.Value) -> ir.Value | None:
+    """The (batch, length, width) tensor that the value only flattens to rows, or turns to (length, batch, width)."""
+    node = producer(value, "Reshape", "Flatten", "Squeeze", "Transpose")
+    if node is None or len(dims := facts.fact(node.inputs[0]).shape or ()) != 3:
         return None
-    dims = facts.shape(operands(node)[0])
-    return operands(node)[0] if len(dims) == 3 and dims[1] != 1 and dims[2] == facts.shape(value)[1] else None
+    if op(node) == "Transpose":
+        return operands(node)[0] if facts.permutation(node) == _SWAP else None
+    return operands(node)[0] if dims[1] != 1 and facts.shape(value) == (dims[0] * dims[1], dims[2]) else None
 
 
 def _is_per_column(value: ir.Value | None) -> bool:
@@ -99,25 +145,25 @@ def _is_per_column(value: ir.Value | None) -> bool:
 
 
 @rules.on("Gemm", "MatMul", *NORMS, *ELEMENTWISE)
-def flatten_late(g: Builder, node: ir.Node) -> Replacement | None:
-    """Row-wise work needs no flattened tokens, so the reshape moves on until it meets its inverse."""
-    data = data_inputs(node)
-    sources = [_tokens(value) for value in data]
-    rows = {facts.shape(source)[:2] for source in sources if source is not None}
-    if len(rows) != 1 or op(node) == "Identity" or not facts.is_float(node.outputs[0]):
+def arrange_rows_late(g: Builder, node: ir.Node) -> Replacement | None:
+    """Row-wise work takes its rows in any layout, so a change of layout moves on until it meets its inverse."""
+    data, result = data_inputs(node), node.outputs[0]
+    sources = [_rearranged_rows(value) for value in data]
+    layouts = {(facts.shape(source)[:2], facts.rank(value)) for source, value in zip(sources, data) if source}
+    if len(layouts) != 1 or op(node) == "Identity" or not facts.is_float(result):
         return None
     if not all(source is not None or _is_per_column(value) for source, value in zip(sources, data)):
         return None
-    unflattened = [source or value for source, value in zip(sources, data)]
+    tokens = [source or value for source, value in zip(sources, data)]
     if op(node) in ("Gemm", "MatMul"):
-        result = _project(g, node, unflattened[0])
+        computed = _project(g, node, tokens[0])
     elif op(node) in NORMS:
-        need(facts.axis_of(node, -1) == 1 and only_first_output_used(node), "the norm is not row-wise")
-        need(all(map(_is_per_column, node.inputs[1:])), "the norm is not row-wise")
-        result = g.copy(node, *unflattened, *node.inputs[1:], axis=-1)
+        row_wise = facts.axis_of(node, -1) == facts.rank(result) - 1 and all(map(_is_per_column, node.inputs[1:]))
+        need(row_wise and only_first_output_used(node), "the norm is not row-wise")
+        computed = g.copy(node, *tokens, *node.inputs[1:], axis=-1)
     else:
-        result = on_data(g, node, unflattened)
-    return g.reshape(result, facts.shape(node.outputs[0]))
+        computed = on_data(g, node, tokens)
+    return g.transpose(computed, _SWAP) if facts.rank(result) == 3 else g.reshape(computed, facts.shape(result))
 
 
 def _project(g: Builder, node: ir.Node, x: ir.Value) -> ir.Value:

@@ -10,9 +10,11 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
+from ..graph.dims import Dim
+from ..graph.heads import separated, side_by_side
 from ..graph.nodes import attribute, is_private, operands, optional, producer
 from ..graph.rule import Replacement, RuleSet
-from ..rules.products import Projection, read_projection, without_bias
+from ..rules.products import joined_biases, joined_projection, without_bias
 from .kernels import has_kernel, need_kernel
 from .masks import band, floor_of, floored
 
@@ -104,37 +106,16 @@ class _Lowering:
 
     def projecting(self) -> list[ir.Value] | None:
         """Attention, which projects its input by itself."""
-        packed = None if self.pasts or facts.rank(self.key) != 3 else self._packed_projection()
+        parts = (self.query, self.key, self.value)
+        packed = None if self.pasts or facts.rank(self.key) != 3 else joined_projection(self.g, parts)
         if packed is None or facts.rank(packed.x) != 3 or not has_kernel(self.g.program, "ms.Attention", self.dtype):
             return None
-        widths = [facts.width(value) for value in (self.query, self.key, self.value)]
+        widths = [facts.width(value) for value in parts]
         mask, bias = self._masks()
         offsets = packed.bias or self.g.constant(np.zeros(sum(widths)), self.dtype)
         inputs = (packed.x, packed.weight, offsets, mask, None, bias)
         uneven = widths if len(set(widths)) > 1 else None
         return self._zeroed([self.g.op("ms.Attention", *inputs, qkv_hidden_sizes=uneven, **self._settings(mask))])
-
-    def _packed_projection(self) -> Projection | None:
-        g, parts = self.g, (self.query, self.key, self.value)
-        if len(set(parts)) < 3 or not all(map(is_private, parts)):
-            return None
-        if (split := producer(self.query, "Split")) is not None:
-            whole = operands(split)[0]
-            in_order = tuple(split.outputs) == parts and facts.axis_of(split, 0) == 2 and is_private(whole)
-            return read_projection(whole) if in_order else None
-        found = [projection for part in parts if (projection := read_projection(part))]
-        if len(found) < 3 or len({projection.x for projection in found}) > 1:
-            return None
-        if len({projection.weight for projection in found}) < 3:
-            return None
-        weight = g.Concat(*(projection.weight for projection in found), axis=1)
-        return Projection(found[0].x, weight, self._joined([projection.bias for projection in found]))
-
-    def _joined(self, biases: Sequence[ir.Value | None]) -> ir.Value | None:
-        if all(bias is None for bias in biases):
-            return None
-        zeros = [self.g.constant(np.zeros(facts.width(x)), self.dtype) for x in (self.query, self.key, self.value)]
-        return self.g.Concat(*(bias or zero for bias, zero in zip(biases, zeros)), axis=0)
 
     def multi_head(self) -> list[ir.Value]:
         need_kernel(self.g.program, "ms.MultiHeadAttention", self.dtype)
@@ -142,7 +123,8 @@ class _Lowering:
         # The operator adds the projections' biases while it separates the heads, but not to keys that come separated.
         found = [without_bias(x) if is_private(x) and facts.rank(self.key) == 3 else (x, None) for x in parts]
         mask, bias = self._masks()
-        inputs = (*(x for x, _ in found), self._joined([offset for _, offset in found]), mask, bias, *self.pasts)
+        offsets = joined_biases(self.g, parts, [offset for _, offset in found])
+        inputs = (*(x for x, _ in found), offsets, mask, bias, *self.pasts)
         return self._zeroed(self.g.multi("ms.MultiHeadAttention", 1 + len(self.pasts), *inputs, **self._settings(mask)))
 
     def fits_grouped(self) -> bool:
@@ -154,10 +136,16 @@ class _Lowering:
         """Every sequence counts as full, and the padding goes in the bias: lengths would mean right padding."""
         g = self.g
 
-        def for_each_sequence(length: object) -> ir.Value:
-            return g.expand(g.cast(g.shape_tensor([length]), INT32), (self.batch,))  # type: ignore[list-item]
+        def for_each_sequence(length: Dim) -> ir.Value:
+            return g.expand(g.cast(g.shape_tensor([length]), INT32), (self.batch,))
 
-        inputs: list[ir.Value | None] = [self.query, self.key, self.value, *(self.pasts or [None, None])]
+        inputs: list[ir.Value | None] = [
+            self.query,
+            self.key,
+            self.value,
+            optional(self.node, 5),
+            optional(self.node, 6),
+        ]
         inputs += [for_each_sequence(self.keys - 1), g.cast(g.shape_tensor([self.keys]), INT32), None, None, None]
         inputs += [self._bias(padding=True, windowed=True, floor=self.guarded)]
         if self.pasts and 1 not in (self.batch, self.queries):  # without it, a batch takes one token after a past
@@ -175,15 +163,6 @@ class _Lowering:
         )
         return self._zeroed(outputs)
 
-    def _by_head(self, x: ir.Value, heads: int) -> ir.Value:
-        if facts.rank(x) == 4:
-            return x
-        return self.g.transpose(self.g.reshape(x, (*facts.shape(x)[:2], heads, facts.width(x) // heads)), [0, 2, 1, 3])
-
-    def _side_by_side(self, x: ir.Value) -> ir.Value:
-        batch, heads, length, size = facts.shape(x)
-        return self.g.reshape(self.g.transpose(x, [0, 2, 1, 3]), (batch, length, heads * size))
-
     def standard(self) -> list[ir.Value]:
         need_kernel(self.g.program, "Attention", self.dtype)
         merged = facts.rank(self.key) == 3
@@ -192,7 +171,7 @@ class _Lowering:
         result, *presents = self.g.multi(
             "Attention",
             1 + len(self.pasts),
-            self.query if merged else self._by_head(self.query, self.heads),
+            self.query if merged else separated(self.g, self.query, self.heads),
             self.key,
             self.value,
             bias,
@@ -203,12 +182,13 @@ class _Lowering:
             softcap=self.softcap or None,
             is_causal=1 if self._flags_causal() else None,
         )
-        return [result if merged else self._side_by_side(result), *presents]
+        outputs = [result if merged else side_by_side(self.g, result), *presents]
+        return self._zeroed(outputs) if self.on_cuda else outputs  # there the bias is always floored
 
     def repeating(self) -> list[ir.Value]:
         """For groups that no operator within the opset takes, the keys and values stay repeated."""
         g, repeats = self.g, self.heads // self.kv_heads
-        presents = [self._by_head(x, self.kv_heads) for x in (self.key, self.value)]
+        presents = [separated(self.g, x, self.kv_heads) for x in (self.key, self.value)]
         if self.pasts:
             presents = [g.Concat(past, new, axis=2) for past, new in zip(self.pasts, presents)]
         repeated = []

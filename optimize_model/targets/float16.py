@@ -99,11 +99,13 @@ class _Conversion:
 
     def _convert_node(self, node: ir.Node) -> None:
         half = node not in self._precision.nodes
+        # The lowering of a guarded block looks for -inf, and then clamps by itself.
+        clamped = BIAS_INPUT.get(op(node)) if half and not attribute(node, "guarded") else None
         for body in subgraphs(node):
             self._convert(body, set())
         for index, value in enumerate(node.inputs):
             if value is not None and is_float32(value):
-                if half and index == BIAS_INPUT.get(op(node)) and value in self._precision.too_large:
+                if index == clamped and value in self._precision.too_large:
                     value = self._before(node, "Max", value, self._program.constants.of_array(np.float32(MASKED)))
                 self._feed(node, index, value, F16 if half and index not in FLOAT32_INPUTS.get(op(node), ()) else F32)
         if half:

@@ -31,9 +31,11 @@ CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 
 _MOVES = frozenset(MOVEMENT) | {"GatherElements", "GatherND", "Pad", "ScatterElements", "ScatterND", "Trilu", "Where"}
 _CHEAP = _MOVES | ELEMENTWISE | REDUCTIONS | {"CumSum"}
-_LAYERS = frozenset(
-    ["ArgMax", "ArgMin", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "DepthToSpace", "Einsum", "Gemm", "GlobalAveragePool", "GlobalMaxPool", "GroupNormalization", "InstanceNormalization", "LogSoftmax", "MatMul", "MaxPool", "PRelu", "Resize", "SimplifiedLayerNormalization", "Softmax", "SpaceToDepth", "TopK"]
-)
+_LAYERS = frozenset({
+    "ArgMax", "ArgMin", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "DepthToSpace", "Einsum", "Gemm",
+    "GlobalAveragePool", "GlobalMaxPool", "GroupNormalization", "InstanceNormalization", "LogSoftmax", "MatMul",
+    "MaxPool", "PRelu", "Resize", "SimplifiedLayerNormalization", "Softmax", "SpaceToDepth", "TopK",
+})  # fmt: skip
 _WITH_FLOAT16 = (_CHEAP | _LAYERS | {name for name, kinds in KERNELS.items() if F16 in kinds[1]}) - {"Celu", "IsInf"}
 _SUMS = frozenset({"CumSum", "ReduceL1", "ReduceL2", "ReduceProd", "ReduceSum", "ReduceSumSquare"})
 # An angle of 3000 has no fraction left in float16, and a bucket or an index depends on the last digit.

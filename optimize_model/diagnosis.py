@@ -38,6 +38,8 @@ def _cause(job: Job, steps: list[Step], reference: Reference, destination: Path 
 
     count = bisect_left(range(len(steps)), True, key=lambda limit: bool(breaks(job, limit)))
     flags = " and ".join(tradeoffs.chosen(job.options))
+    if count == 0 and not reference.runs:
+        return f"the input may be broken, since {reference.obstacle}"
     if count == 0:
         return f"it fails with no optional rewrite too, so {f'try without {flags}' if flags else 'report this model'}"
     culprit = steps[count - 1]

@@ -12,7 +12,7 @@ _TRADEOFFS: dict[str, tuple[str, float | None]] = {
     "gelu_approximation": ("GELU is approximated with tanh", 5e-3),
     "remove_padding": ("outputs at padding positions are zeros", None),
     "assume_right_padding": ("every mask must be ones followed by zeros", None),
-    "last_token_logits": ("logits cover the last position only", None),
+    "last_token_logits": ("a decoder's logits cover the last position only", None),
     "input_int32": ("int64 inputs are int32", None),
     "dynamic_axes": ("fixed batch and sequence axes are symbolic", None),
     "gemm_fast_gelu": ("GemmFastGelu has no kernel on the CPU or on CUDA", None),

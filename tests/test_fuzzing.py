@@ -8,7 +8,7 @@ import pytest
 from harness import EXPORTS
 from mutations import mutate
 
-from optimize_model import InputError, OptionError, optimize
+from optimize_model import InputError, OptionError, VerificationError, optimize
 
 NAMES = ["bert-optimum-eager-op14", "gpt2-optimum-eager-op14", "llama-dynamo-sdpa-op20", "vae_decoder-dynamo-sdpa-op18"]
 
@@ -23,6 +23,8 @@ def test_a_mutated_export(tmp_path, seed):
         result = optimize(model, output, target=rng.choice(["cpu", "cuda", "onnx"]))
     except (InputError, OptionError) as error:
         assert "\n" not in str(error) and not output.exists()
+    except VerificationError as error:
+        assert "the original accepts no generated input" in str(error) and not output.exists()
     else:
         assert len(onnx.load(output).graph.output) == len(model.graph.output)
         assert result.verification.status == "passed" or "original" in result.verification.reason

@@ -212,6 +212,8 @@ def branching(body):
         ("y = Neg(x) y = Abs(x)", "not a valid ONNX model"),
         ("y = Elu<alpha: float = @outer>(x)", "has no value"),
         ("y = ConstantOfShape<value = 1.0>(x)", "has the wrong type"),
+        ("y = Add(x)", "has 1 inputs and 1 outputs"),
+        ('y = Add("", x)', "lacks an input"),
     ],
 )
 def test_malformed_graphs(body, cause):
@@ -292,7 +294,7 @@ def test_limit_on_subgraphs(tmp_path, depth):
     model = parse("g (float x) => (float x) {}")
     graph = model.graph
     for _ in range(depth):
-        graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
+        graph = graph.node.add(op_type="Nest", domain="local").attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
         graph.name = "body"
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     for source in (model, tmp_path / "m.onnx"):

@@ -11,6 +11,7 @@ from optimize_model.errors import InputError
 from optimize_model.storage.inlining import inline_functions
 from optimize_model.storage.limits import MAX_NODES
 from optimize_model.storage.parsing import TOO_DEEP, Skeleton, external_entries, parse, reading
+from optimize_model.storage.schemas import check_nodes
 from optimize_model.storage.structure import TOO_MANY_NODES, check_and_sort, check_limits
 from optimize_model.storage.tensors import TensorReader
 from optimize_model.storage.traversal import replace_tensors
@@ -47,6 +48,7 @@ def _build(proto: onnx.ModelProto, skeleton: Skeleton | None) -> ir.Model:
             check_and_sort(function.graph, in_function=True)
         replace_tensors(model, TensorReader(skeleton))
         inline_functions(model)
+        check_nodes(model)
     except (ir.serde.SerdeError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(_explain(error)) from error
     return model

@@ -1,9 +1,7 @@
 """Checks that a model's graphs are well formed and within the limits, and puts their nodes in order."""
 
-import functools
 from typing import NamedTuple
 
-import onnx
 import onnx_ir as ir
 
 from optimize_model.errors import InputError
@@ -89,18 +87,13 @@ def _check(graph: ir.Graph, defined: set[ir.Value], in_function: bool) -> bool:
             if value is not None and value not in defined:
                 if value.producer() is None:
                     raise InputError(
-                        f"{_describe(node)} reads {value.name!r}, which nothing defines; export the model again"
+                        f"{describe(node)} reads {value.name!r}, which nothing defines; export the model again"
                     )
                 in_order = False
         for attribute in node.attributes.values():
             if attribute.type == ir.AttributeType.UNDEFINED or (attribute.is_ref() and not in_function):
                 raise InputError(
-                    f"attribute {attribute.name!r} of {_describe(node)} has no value; export the model again"
-                )
-            declared = _attribute_types(node.op_type).get(attribute.name) if node.domain == "" else None
-            if declared not in (None, attribute.type):
-                raise InputError(
-                    f"attribute {attribute.name!r} of {_describe(node)} has the wrong type; export the model again"
+                    f"attribute {attribute.name!r} of {describe(node)} has no value; export the model again"
                 )
         for subgraph in subgraphs(node):
             in_order &= _check(subgraph, defined, in_function)
@@ -111,12 +104,5 @@ def _check(graph: ir.Graph, defined: set[ir.Value], in_function: bool) -> bool:
     return in_order
 
 
-@functools.cache
-def _attribute_types(op_type: str) -> dict[str, int]:
-    """Rules take an attribute for what the standard says it is."""
-    attributes = onnx.defs.get_schema(op_type).attributes if onnx.defs.has(op_type) else {}
-    return {name: int(attribute.type) for name, attribute in attributes.items()}
-
-
-def _describe(node: ir.Node) -> str:
+def describe(node: ir.Node) -> str:
     return f"node {node.name!r}" if node.name else f"an unnamed {node.op_type!r} node"

@@ -106,6 +106,8 @@ class _Lowering:
 
     def projecting(self) -> list[ir.Value] | None:
         """Attention, which projects its input by itself."""
+        if "pack-projections" in self.g.program.disabled:
+            return None
         parts = (self.query, self.key, self.value)
         packed = None if self.pasts or facts.rank(self.key) != 3 else joined_projection(self.g, parts)
         if packed is None or facts.rank(packed.x) != 3 or not has_kernel(self.g.program, "ms.Attention", self.dtype):

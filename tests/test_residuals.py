@@ -142,3 +142,10 @@ def test_other_sums_of_lookups_are_not_fused(positions, total, weights):
 def test_real_encoders_keep_no_separate_norm(name):
     ops = rewritten(EXPORTS / f"{name}.onnx").ops
     assert (ops["EmbedLayerNormalization"], ops["SkipLayerNormalization"], ops["BiasGelu"]) == (1, 4, 2)
+
+
+@pytest.mark.parametrize(("target", "outputs", "fuses"), [("cpu", "", 1), ("cpu", "t", 0), ("cuda", "t", 1)])
+def test_the_cpu_keeps_a_long_pre_norm_sum_apart(target, outputs, fuses):
+    dims = "B,8192,8"
+    model = residual("t = Add(x, skip)  y = LayerNormalization(t, w, b)", dims, outputs and f", float[{dims}] t", dims)
+    assert optimized(model, target=target).ops["SkipLayerNormalization"] == fuses

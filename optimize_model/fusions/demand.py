@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
@@ -10,25 +11,27 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.dims import Shape
-from ..graph.nodes import Refusal, attribute, describe, only_first_output_used, op, operands, optional, producer
+from ..graph.elements import cases
+from ..graph.nodes import Refusal, attribute, describe, op, operands, optional, producer
 from ..graph.ops import RESHAPES
+from ..graph.positions import Place, Positions
 from ..graph.program import Program
 from ..rules.casts import is_lossless
 from ..rules.operands import aligned
-from ..targets.masks import HIDES, is_absolute, lower_bound
+from ..targets.masks import HIDES, is_absolute
 from .rows import position_read
 from .rowwise import row_inputs
 
 KEY_MASK = 4  # the input of core.Attention
 _BIAS, _PAST = 3, 5
 
-# The positions that are read besides the real ones (0 is the first, -1 the last); or else why any may be read.
+# The positions that are read even if they are padding (0 is the first, -1 the last); or else why any may be read.
 Demand: TypeAlias = frozenset[int] | str
 REAL_ONLY: Demand = frozenset()
 
 
 class Demands:
-    """What is read of each node's results, where `mask` (batch, length) is false at padded positions."""
+    """What is read of each node's results, where `mask` (batch, length) is zero at padded positions."""
 
     def __init__(self, program: Program, mask: ir.Value, zeroed: Collection[ir.Value] | None) -> None:
         """With `zeroed`, the user gives up the padded positions of these outputs and vouches for the masks."""
@@ -37,6 +40,7 @@ class Demands:
         self.tokens = facts.shape(mask)
         self._origin = _origin(program, mask)
         self._zeroed = zeroed
+        self._fills: dict[ir.Value, float | None] = {}
         self.of: dict[ir.Node, Demand] = {}
         for node in reversed(program.graph):
             if all(map(self.has_tokens, node.outputs[: 1 if op(node) == "core.Attention" else None])):
@@ -45,9 +49,16 @@ class Demands:
     def has_tokens(self, value: ir.Value) -> bool:
         return (facts.fact(value).shape or ())[:2] == self.tokens
 
-    def is_masked(self, attention: ir.Node) -> bool:
-        key_mask = optional(attention, KEY_MASK)
-        return key_mask is not None and self._follows(key_mask, self.tokens) is True
+    def fill_of(self, attention: ir.Node) -> float | None:
+        """The most that a padded key's score gets added; None if the attention does not mask by this mask."""
+        key_mask, bias = optional(attention, KEY_MASK), optional(attention, _BIAS)
+        if key_mask is not None and self._follows(key_mask, self.tokens) is True:
+            return attribute(attention, "fill")
+        if bias is not None and bias not in self._fills:
+            source, positive = self._origin
+            is_plain = positive and facts.fact(source).shape == self.tokens
+            self._fills[bias] = _fill_in_bias(self.program, bias, source if is_plain else self.mask)
+        return None if bias is None else self._fills[bias]
 
     def _on(self, value: ir.Value) -> Iterator[Demand]:
         if value.is_graph_output() and value not in (self._zeroed or ()):
@@ -78,20 +89,12 @@ class Demands:
         return reader in self.of and all((row_inputs(reader, axis) or {}).get(slot) == axis for axis in (0, 1))
 
     def _as_key(self, attention: ir.Node) -> Demand | None:
-        if not self.is_masked(attention) or optional(attention, _PAST) is not None:
+        if (fill := self.fill_of(attention)) is None or optional(attention, _PAST) is not None:
             return None
-        if not only_first_output_used(attention):
-            return f"the cache of {describe(attention)} holds them"
-        if self._zeroed is not None:
-            return REAL_ONLY
-        fill = attribute(attention, "fill")
-        if not is_absolute(fill, facts.dtype(attention.outputs[0])):  # -10000 hides in practice, but proves nothing
+        # The -10000 of old models hides padding in practice, but a large enough score would outweigh it.
+        if self._zeroed is None and not is_absolute(fill, facts.dtype(attention.outputs[0])):
             return f"{describe(attention)} lowers their scores by only {-fill:g}"
-        # A padded query may be out of reach of every real key, and then it reads the padded ones.
-        bias = optional(attention, _BIAS)
-        is_local = attribute(attention, "causal", 0) or (bias is not None and lower_bound(bias) <= HIDES)
-        real_queries = self.of.get(attention) == REAL_ONLY and self.has_tokens(operands(attention)[0])
-        return REAL_ONLY if real_queries or not is_local else None
+        return REAL_ONLY
 
     def _masks(self, reader: ir.Node, slot: int) -> bool:
         """Whether the reader replaces this input's padded positions, or multiplies them by zero."""
@@ -116,6 +119,24 @@ class Demands:
             return None
         source, positive = _origin(self.program, value)
         return positive == self._origin[1] if source is self._origin[0] else None
+
+
+def _fill_in_bias(program: Program, bias: ir.Value, mask: ir.Value) -> float | None:
+    """For a bias that is more than padding, such as a window: the highest that it gets at a padded key."""
+    (batch, length), dims = facts.shape(mask), facts.shape(bias)
+    if (dims[0], dims[3]) != (batch, length):
+        return None
+    positions = Positions(dims, program.sizes(program.graph))
+    real, highest = Place(mask, (positions.index[0], positions.index[3])), -math.inf
+    try:
+        for case, element in cases(Place(bias, positions.index), positions, program.bits):
+            if not case.verdict(real):
+                if not isinstance(element, int | float) or not element <= HIDES:
+                    return None
+                highest = max(highest, element)
+    except Refusal:
+        return None
+    return highest
 
 
 def _origin(program: Program, value: ir.Value) -> tuple[ir.Value, bool]:

@@ -6,6 +6,7 @@ marked nodes cancel. A restored tensor repeats a real token at each padded posit
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -33,25 +34,27 @@ Conversion = Callable[[ir.Value], ir.Value]
 
 @dataclass(frozen=True)
 class Packing:
-    mask: ir.Value  # (batch, length), true at real tokens
-    also: frozenset[int]  # positions that are kept even where they are padding; the last is -1
+    mask: ir.Value  # (batch, length), 1 or true at real tokens
+    read: frozenset[int]  # positions that are read whether or not they are real; the last is -1
 
 
 def plan_packing(program: Program, *, zero_outputs: bool) -> None:
     """With `zero_outputs`, outputs that hold every position get zeros at the padded ones."""
     attentions = [node for node in program.graph if op(node) == "core.Attention"]
-    masks = dict.fromkeys(filter(None, (optional(node, KEY_MASK) for node in attentions)))
-    reason = f"{NAME} is disabled" if NAME in program.disabled else "no fused attention has a padding mask"
-    for mask in masks if NAME not in program.disabled else ():
+    inputs = [value for value in program.bits if len(facts.fact(value).shape or ()) == 2]
+    masks = dict.fromkeys(filter(None, [*(optional(node, KEY_MASK) for node in attentions), *inputs]))
+    reasons = []
+    for mask in masks if attentions else ():
         try:
+            need(NAME not in program.disabled, f"{NAME} is disabled")
             _plan(program, mask, attentions, zero_outputs)
         except Refusal as refusal:
-            reason = str(refusal)
+            reasons.append(str(refusal))
         else:
             program.notes.append("row-wise work skips padded positions")
             return
     if zero_outputs:
-        program.notes.append(f"padding is not removed: {reason}")
+        program.notes.append(f"padding is not removed: {reasons[0] if reasons else 'no fused attention has a mask'}")
 
 
 def _plan(program: Program, mask: ir.Value, attentions: list[ir.Node], zero_outputs: bool) -> None:
@@ -59,14 +62,14 @@ def _plan(program: Program, mask: ir.Value, attentions: list[ir.Node], zero_outp
     zeroed = _per_token_outputs(program, mask, attentions) if zero_outputs else None
     demands = Demands(program, mask, zeroed)
     # Packing pays where whole layers can use it, and not for the keys of a cross-attention alone.
-    queries = [operands(node)[0].producer() for node in attentions if demands.is_masked(node)]
+    queries = [operands(node)[0].producer() for node in attentions if demands.fill_of(node) is not None]
     reasons = [demands.of[node] for node in queries if node in demands.of]
-    need(reasons, "the mask is not that of the model's own tokens")
+    need(reasons, f"no fused self-attention without a cache is masked by {describe(mask)}")
     need(not isinstance(reasons[0], str), f"padded positions are needed, as {reasons[0]}")
     marked = {node: found for node, found in demands.of.items() if not isinstance(found, str)}
     need(any(op(node) == "MatMul" and _packed_inputs(node, mask) for node in marked), "no product is left to save")
     packing = Packing(mask, frozenset().union(*marked.values()))
-    need(program.target != "cuda" or packing.also <= {0}, "the last position is read, and RemovePadding drops it")
+    need(program.target != "cuda" or packing.read <= {0}, "the last position is read, and RemovePadding drops it")
     _compute_first(program.graph, mask)
     for node in marked:
         node.meta[_PACKING] = packing
@@ -77,7 +80,8 @@ def _plan(program: Program, mask: ir.Value, attentions: list[ir.Node], zero_outp
 def _per_token_outputs(program: Program, mask: ir.Value, attentions: list[ir.Node]) -> list[ir.Value]:
     tokens, ranks = facts.shape(mask), [2, 3]
     if isinstance(tokens[1], int):  # a width, or a decoder's length, may be the same number by chance
-        ranks = [3] if all(optional(node, KEY_MASK) is mask for node in attentions) else []
+        demands = Demands(program, mask, None)
+        ranks = [] if any(demands.fill_of(node) is None for node in attentions) else [3]
     shapes = {value: facts.fact(value).shape or () for value in program.graph.outputs if facts.is_float(value)}
     return [value for value, dims in shapes.items() if dims[:2] == tokens and len(dims) in ranks and value.producer()]
 
@@ -169,11 +173,11 @@ def as_packed(value: ir.Value) -> ir.Value | None:
 def _indices(g: Builder, packing: Packing) -> tuple[ir.Value, ir.Value]:
     """The flat position of each kept token, and for each (batch, length) position its row among them."""
     batch, length = facts.shape(packing.mask)
-    # A sequence without a real token is kept whole: attention then spreads over all its positions.
+    # A padded query, or any in a sequence without a real token, may see no real key, and then it reads the padded
+    # ones. So a sequence is kept whole unless it has a real token, and one at each position that is read.
     real = g.cast(packing.mask, _INT64)
-    keep = g.Equal(real, g.ReduceMax(real, [1]))
-    for position in sorted(packing.also):
-        keep = g.Or(keep, g.Equal(g.range(0, length), g.size_scalar(position if position >= 0 else length + position)))
+    checks = [g.Gather(real, [position], axis=1) for position in sorted(packing.read)] or [g.ReduceMax(real, [1])]
+    keep = g.Not(g.Less(real, functools.reduce(g.Mul, checks)))
     flat = g.cast(g.reshape(keep, [batch * length]), _INT64)
     places = g.Sub(g.CumSum(flat, g.constant(0)), g.constant(1))
     return g.Squeeze(g.NonZero(flat), [0]), g.reshape(places, (batch, length))

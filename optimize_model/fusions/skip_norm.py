@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
+from ..graph.dims import as_atom
 from ..graph.nodes import (
     Refusal,
     attribute,
@@ -31,6 +32,7 @@ _SKIP_FORMS = {
     "LayerNormalization": "ms.SkipLayerNormalization",
     "RMSNormalization": "ms.SkipSimplifiedLayerNormalization",
 }
+_LARGE = 1 << 16  # elements
 _BIAS_INPUT = {"ms.SkipLayerNormalization": 4, "ms.SkipSimplifiedLayerNormalization": 3}
 
 
@@ -62,6 +64,7 @@ def fuse_skip_norm(g: Builder, node: ir.Node) -> Replacement | None:
     total, name, addition, bias = node.outputs[0], _SKIP_FORMS[op(norm)], node, None
     need_kernel(g.program, name, facts.dtype(total))
     need(facts.rank(total) in (2, 3), "the Skip operators take two or three axes")
+    need(g.program.target != "cpu" or not _has_many_rows(total), "on many rows the CPU is faster with two operators")
     if (parts := split_bias(g, node)) is not None:
         if (inner := private_producer(parts[0], "Add")) is None or "skip-layer-norm-bias" in g.program.disabled:
             return None
@@ -71,6 +74,20 @@ def fuse_skip_norm(g: Builder, node: ir.Node) -> Replacement | None:
     epsilon = attribute(norm, "epsilon", 1e-5)
     results = g.multi(name, wanted, *_data_and_skip(addition), *weights, bias, epsilon=epsilon)
     return {norm.outputs[0]: results[0], **({total: results[3]} if wanted[3] else {})}
+
+
+def _has_many_rows(total: ir.Value) -> bool:
+    """Whether the sum is sure to be large: packed tokens, or the patches or frames of a pre-norm encoder.
+
+    ONNX Runtime 1.32 vectorizes the plain norms on the CPU, but not the Skip operators. On one row those keep up; on
+    hundreds they take up to six times as long. A 3-D sum that only its norm reads, the runtime would fuse on loading.
+    """
+    *_, rows, width = dims = facts.shape(total)
+    if len(dims) == 3 and sole_consumer(total) is not None:
+        return False
+    if isinstance(rows, int):
+        return rows * facts.static(width) >= _LARGE
+    return len(dims) == 2 and (atom := as_atom(rows)) is not None and atom.kind == "unknown"
 
 
 def _data_and_skip(addition: ir.Node) -> tuple[ir.Value, ir.Value]:

@@ -19,6 +19,7 @@ from .ops import REDUCTIONS
 
 OLDEST = 11  # older models are converted by ONNX first
 NEWEST_WRITTEN = 24  # the standard Attention has no ONNX Runtime kernel after it
+BLOCKED_OPSET = 21  # from here on, DequantizeLinear takes blocks
 
 # Operator: the attribute that became its second input, and the opset where it did.
 _BECAME_INPUT = {
@@ -73,9 +74,13 @@ def required(node: ir.Node) -> int:
     name = op(node)
     if name in ("Min", "Max", "Clip") and not facts.is_float(node.outputs[0]):
         return 12
+    if name == "Where" and facts.fact(node.outputs[0]).dtype == ir.DataType.BFLOAT16:
+        return 16
+    if name == "DequantizeLinear" and "block_size" in node.attributes:
+        return BLOCKED_OPSET
     if name in _BECAME_INPUT and optional(node, 1) is not None and not facts.is_constant(node.inputs[1]):
         return _BECAME_INPUT[name][1]
-    return 14 if name == "Reshape" and "allowzero" in node.attributes else INTRODUCED.get(name, OLDEST)
+    return 14 if name == "Reshape" and "allowzero" in node.attributes else INTRODUCED.get(name, 1)
 
 
 def respell(node: ir.Node, opset: int) -> None:

@@ -37,7 +37,7 @@ from ..graph.rule import Rule, RuleSet
 from ..rules import CANONICAL, FINAL, indexing, products
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
-from ..targets import channels_last, dynamic_axes, float16, input_types, kernels, quantize
+from ..targets import channels_last, dynamic_axes, float16, input_types, kernels, quantize, quantized_norms
 from ..targets import rotary as rotary_kernels
 from ..targets.ranges import Sampler
 from .options import FusionOptions
@@ -110,6 +110,8 @@ def passes(options: FusionOptions, target: str, signature: Signature, sampler: S
     if options.quantize:  # before the next fusions, which would take the embedding table and the biases as floats
         ids = [spec.name for spec in signature.with_role(Role.IDS)]
         stages.append(Pass("quantizing", action=partial(quantize.quantize, causal=signature.causal, ids=ids)))
+    if target == "cpu":
+        stages.append(Pass("choosing the norms", action=quantized_norms.keep_norms_plain))
     stages.append(Pass("fusing residuals and biases", RUNTIME_FUSIONS))
     if target == "cuda":
         stages.append(Pass("fusing for CUDA", CUDA_FUSIONS))
@@ -145,4 +147,5 @@ def all_rules() -> list[Rule]:
     """Every rule that `--disable` accepts, once for each name."""
     every = RuleSet(CANONICAL, NORMS_AND_ACTIVATIONS, ATTENTION, SAVINGS, LOWERING, RUNTIME_FUSIONS, FINAL)
     every = RuleSet(every, padding.rules, channels_last.rules, CUDA_FUSIONS, qordered.layers)
+    every = RuleSet(every, quantized_norms.rules)
     return list({rule.name: rule for rule in every if not rule.required}.values())

@@ -103,6 +103,12 @@ def test_a_half_model_keeps_float32_statistics():
     assert optimized(half_norm(2), feeds=feeds, tolerance=2e-3).ops == {"RMSNormalization": 1}
 
 
+def test_a_half_scale_after_a_float32_residual_is_absorbed():
+    body = RMS.replace("y = Mul(w, u)", "h = Cast<to=10>(u)  y = Mul(w, h)")
+    model = norm(body, "float16[B,S,8] y", w=np.linspace(-2, 2, 8).astype(np.float16))
+    assert optimized(model, tolerance=2e-3).ops == {"RMSNormalization": 1, "Cast": 1}
+
+
 def test_a_weight_too_large_for_half_keeps_the_casts():
     assert rewritten(half_norm(1e5)).ops["Cast"] == 2
 

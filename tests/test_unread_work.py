@@ -1,5 +1,7 @@
 """Rows and padding that no output reads."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -159,6 +161,12 @@ def test_remove_padding_gives_zeros_there_and_keeps_the_rest(target, fill):
     assert set(product_rows(result)) == {("?",)}
     assert list(result.model.graph.output) == list(model.graph.output)
     assert rewritten(result.model, target, remove_padding=True).ops == result.ops
+
+
+def test_remove_padding_keeps_the_outputs_of_another_sequence_of_the_same_length():
+    unmasked = LAYER.replace("@", "2").replace("#", "3").replace("Add(dots2, bias)", "Identity(dots2)")
+    model = encoder(re.sub(r"\b(w[qkvu])2", r"\g<1>0", unmasked), outputs="float[B,S,16] x3")
+    assert "NonZero" not in checked(model, remove_padding=True).ops
 
 
 def test_remove_padding_says_what_reads_the_padding():

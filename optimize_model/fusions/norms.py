@@ -218,6 +218,18 @@ def absorb_casts(g: Builder, node: ir.Node) -> Replacement | None:
     return g.copy(norm, x, *(g.cast(weight, half) for weight in weights), stash_type=1)
 
 
+@rules.on("Mul", name="layer-norm")
+def scale_before_narrowing(g: Builder, node: ir.Node) -> Replacement | None:
+    """Layer and RMS normalization are one operator each, with their scale and shift."""
+    for value, weight in both_orders(node):
+        narrowing = private_producer(value, "Cast") if facts.fact(value).dtype in facts.HALF_TYPES else None
+        norm = private_producer(narrowing.inputs[0], *NORMS) if narrowing else None
+        if norm is not None and facts.is_constant(weight) and _per_column(g, weight, norm) is not None:
+            wide = norm.outputs[0]
+            return g.cast(g.Mul(wide, g.cast(weight, facts.dtype(wide))), facts.dtype(value))
+    return None
+
+
 @rules.on("SimplifiedLayerNormalization", required=True)
 def standard_rms_norm(g: Builder, node: ir.Node) -> Replacement | None:
     """ONNX Runtime's RMS norm claims the standard domain, where ONNX's checker does not know it."""

@@ -78,10 +78,10 @@ def _plan(program: Program, mask: ir.Value, attentions: list[ir.Node], zero_outp
 
 
 def _per_token_outputs(program: Program, mask: ir.Value, attentions: list[ir.Node]) -> list[ir.Value]:
-    tokens, ranks = facts.shape(mask), [2, 3]
-    if isinstance(tokens[1], int):  # a width, or a decoder's length, may be the same number by chance
-        demands = Demands(program, mask, None)
-        ranks = [] if any(demands.fill_of(node) is None for node in attentions) else [3]
+    demands, tokens = Demands(program, mask, None), facts.shape(mask)
+    if any(demands.has_tokens(node.outputs[0]) and demands.fill_of(node) is None for node in attentions):
+        return []  # another sequence is as long, such as a decoder's, and the outputs may be its own
+    ranks = [3] if isinstance(tokens[1], int) else [2, 3]  # a width may equal a fixed length by chance
     shapes = {value: facts.fact(value).shape or () for value in program.graph.outputs if facts.is_float(value)}
     return [value for value, dims in shapes.items() if dims[:2] == tokens and len(dims) in ranks and value.producer()]
 

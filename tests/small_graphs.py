@@ -12,13 +12,12 @@ from collections import Counter
 
 import numpy as np
 import onnx
-
 from harness import SIZES, feeds_for, model_of, optimized, session_of
 
 WITH_EMPTY = (*SIZES, {"B": 0, "S": 2, "P": 1}, {"B": 2, "S": 0, "P": 1})
 
 _NUMBER = r"(?:-?(?:\d[\d.]*(?:e-?\d+)?|inf)h?|true|false)"
-_OPERAND = re.compile(rf"(?<=[(,]) *(\[[^()=]*?\]|{_NUMBER}|[WHP]\d[\dx]*)(?= *[,)])")
+_OPERAND = re.compile(rf"(?<=[(,]) *(\[(?:[^()=\[\]]|\[+[^()=\[\]]*\]+)*\]|{_NUMBER}|[WHP]\d[\dx]*)(?= *[,)])")
 
 
 def _constant(text, rng):
@@ -36,7 +35,7 @@ def graph(inputs, body, opset=18, **weights):
     rng = np.random.default_rng(0)
 
     def name_constant(match):
-        weights[name := f"k{len(weights)}"] = _constant(match[1], rng)
+        weights[name := f"stored{len(weights)}"] = _constant(match[1], rng)
         return name
 
     def name_constants(call):
@@ -61,9 +60,9 @@ def _spiked(feed):
     return feed
 
 
-def accepted_feeds(model, *, special=True):
+def accepted_feeds(model, *, special=True, empty=True):
     """Inputs of several sizes, empty ones too, as far as the model runs on them."""
-    feeds, session = [feeds_for(model, sizes) for sizes in WITH_EMPTY], session_of(model)
+    feeds, session = [feeds_for(model, sizes) for sizes in (WITH_EMPTY if empty else SIZES)], session_of(model)
     accepted = []
     for feed in feeds + ([_spiked(feeds[1])] if special else []):
         try:
@@ -75,11 +74,12 @@ def accepted_feeds(model, *, special=True):
     return accepted
 
 
-def simplified(inputs, body, opset=18, *, special=True, **options):
+def simplified(inputs, body, opset=18, *, special=True, empty=True, **options):
     """Optimizes such a graph, and compares the results on every accepted input."""
     model = graph(inputs, body, opset)
     half = "float16" in inputs or "to=10" in body
-    return optimized(model, feeds=accepted_feeds(model, special=special), tolerance=2e-3 if half else 1e-5, **options)
+    feeds = accepted_feeds(model, special=special, empty=empty)
+    return optimized(model, feeds=feeds, tolerance=2e-3 if half else 1e-5, **options)
 
 
 def ops(text):

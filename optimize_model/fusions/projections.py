@@ -23,7 +23,8 @@ _MAX_NODES = 64
 
 def _pieces(g: Builder, value: ir.Value) -> tuple[dict[ir.Value, View], set[ir.Node]]:
     """The views of a tensor that something computes with, and the nodes that make them."""
-    pending, pieces, nodes = [(value, View.of(value))], {}, set()
+    pending, pieces = [(value, View.of(value))], {}
+    nodes: set[ir.Node] = set()
     while pending:
         value, view = pending.pop(0)
         need(len(nodes) < _MAX_NODES, "it is cut too often")

@@ -11,11 +11,14 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.dims import Atom, Dim, Shape, as_atom, atoms_of, divide, is_static, without_units
+from ..graph.dims import Atom, Dim, Shape, as_atom, atoms_of, divide, without_units
 from ..graph.evaluate import evaluate
+from ..graph.heads import separated, side_by_side
 from ..graph.nodes import Refusal, attribute, need, op, operands, optional, producer, sole_consumer
-from ..graph.ops import RESHAPES, UNARY
+from ..graph.ops import LAYOUT, RESHAPES, UNARY
 from ..graph.rule import Replacement, RuleSet
+from ..graph.sizes import Sizes
+from ..graph.view import read_view
 from ..rules.arithmetic import scaled
 from ..rules.operands import aligned
 
@@ -49,7 +52,7 @@ class _Columns:
 
     def read(self, value: ir.Value, rows: Shape, dims: Shape, sums: bool, depth: int = 0) -> np.ndarray:
         """`dims` are the trailing axes. Without `sums`, the result only picks columns and flips signs."""
-        need(is_static(dims) and depth < _MAX_DEPTH, "the columns are unknown")
+        need(depth < _MAX_DEPTH, "the columns are too far away")
         sizes = [facts.static(dim) for dim in dims]
         need(math.prod(sizes) <= _MAX_WIDTH, "there are too many columns")
         found = self._through(value, rows, sizes, sums, depth + 1)
@@ -67,8 +70,9 @@ class _Columns:
         if node is None or facts.rank(value) < count:
             return None
         name, inputs = op(node), operands(node)
-        if name == "Neg" or ((factor := scaled(value)) is not None and factor[1] == -1):
-            return -self.read(inputs[0] if name == "Neg" else factor[0], rows, tuple(sizes), sums, depth)  # type: ignore[index]
+        factor = (inputs[0], -1) if name == "Neg" else scaled(value)
+        if factor is not None and factor[1] == -1:
+            return -self.read(factor[0], rows, tuple(sizes), sums, depth)
         if sums and name in ("Add", "Sub", "Mul"):
             need(facts.rank(value) == len(rows) + count, "the rows were reshaped")
             shapes = [aligned(operand, facts.rank(value)) for operand in inputs]
@@ -194,8 +198,12 @@ def _repeats(value: ir.Value, width: int, a: list[int], b: list[int], depth: int
     if node is None:
         return False
     name, inputs = op(node), operands(node)
-    if name == "Concat" and len(set(inputs)) == 1 and facts.width(inputs[0]) * len(inputs) == width:
-        return all((i - j) % facts.width(inputs[0]) == 0 for i, j in zip(a, b))
+    columns = _Columns().read(value, dims[:-1], (width,), sums=False)
+    offsets = np.array(0, _OBJECT)
+    for size, stride in read_view(value, Sizes(), LAYOUT | {"Expand"})[0].axes[-1]:
+        offsets = np.add.outer(offsets, np.array([step * stride for step in range(facts.static(size))], _OBJECT))
+    if any(np.array_equal(found[a], found[b]) for found in (columns, offsets.ravel())):
+        return True
     if name in ("Add", "Sub", "Mul", "Div"):
         return all(_repeats(operand, width, a, b, depth + 1) for operand in inputs)
     rows_only = name in UNARY or name in RESHAPES or name == "Expand" or _keeps_columns(node)
@@ -230,12 +238,10 @@ def fuse_rotation(g: Builder, node: ir.Node) -> Replacement | None:
         need(all(dim in (1, full) for dim, full in zip(dims, rows)), "the angles may broadcast")
         flat = g.reshape(table, [*(dims[axis] for axis in tokens), dims[-1]])
         tables[index] = g.expand(flat, (batch, rows[tokens[1]], dims[-1]))
-    heads = 1 if head_axis is None else rows[head_axis]
-    perm = [0, 2, 1, 3] if head_axis == 1 else list(range(len(rows) + 1))
-    turned = g.op(
-        "core.Rotary", _merged(g, x, perm), *tables, heads=heads, interleaved=int(rotation.interleaved)
-    )  # fmt: skip
-    return _unmerged(g, turned, facts.shape(result), perm)
+    heads = 1 if head_axis is None else facts.static(rows[head_axis])
+    merged = side_by_side(g, x) if head_axis == 1 else g.reshape(x, (*rows[:2], heads * facts.width(x)))
+    turned = g.op("core.Rotary", merged, *tables, heads=heads, interleaved=int(rotation.interleaved))
+    return separated(g, turned, heads) if head_axis == 1 else g.reshape(turned, facts.shape(x))
 
 
 def _read_ahead(value: ir.Value) -> bool:
@@ -245,22 +251,11 @@ def _read_ahead(value: ir.Value) -> bool:
         return False
 
 
-def _merged(g: Builder, x: ir.Value, perm: list[int]) -> ir.Value:
-    """With the heads of a token side by side, as projections give them and attention takes them."""
-    moved = g.transpose(x, perm)
-    batch, length, *columns = facts.shape(moved)
-    return g.reshape(moved, (batch, length, math.prod(map(facts.static, columns))))
-
-
-def _unmerged(g: Builder, x: ir.Value, dims: Shape, perm: list[int]) -> ir.Value:
-    return g.transpose(g.reshape(x, [dims[axis] for axis in perm]), perm)
-
-
 @rules.on("RotaryEmbedding", "ms.RotaryEmbedding", name="rotary")
 def rotate_merged_heads(g: Builder, node: ir.Node) -> Replacement | None:
     """Turning pairs of columns by an angle for each token is a rotary embedding."""
-    x, perm = operands(node)[0], [0, 2, 1, 3]
+    x = operands(node)[0]
     if facts.rank(x) != 4 or attribute(node, "is_packed_batching", 0):
         return None
     heads = facts.static(facts.shape(x)[1])
-    return _unmerged(g, g.copy(node, _merged(g, x, perm), *node.inputs[1:], num_heads=heads), facts.shape(x), perm)
+    return separated(g, g.copy(node, side_by_side(g, x), *node.inputs[1:], num_heads=heads), heads)

@@ -119,8 +119,10 @@ class Case:
 
     def _follow(self, value: ir.Value, index: Index) -> Element:
         known, node = facts.fact(value), value.producer()
-        if known.contents is not None and is_static(index) and known.contents[index] is not None:
-            return self.positions.sizes.resolve(known.contents[index])
+        if known.contents is not None and is_static(index):
+            entry = known.contents.item(tuple(map(facts.static, index)))
+            if entry is not None:
+                return self.positions.sizes.resolve(entry)
         if known.tensor is not None:
             return self._stored(value, index)
         if node is None:
@@ -168,8 +170,8 @@ class Case:
         if name == "Split":
             entry += sum(facts.shape(part)[axis] for part in node.outputs[: value.index()])
         elif name == "Concat":
-            for data in inputs:
-                if data is inputs[-1] or self._ask(facts.shape(data)[axis] - 1 - entry):
+            for count, data in enumerate(inputs, 1):
+                if count == len(inputs) or self._ask(facts.shape(data)[axis] - 1 - entry):
                     break
                 entry -= facts.shape(data)[axis]
         else:
@@ -190,10 +192,9 @@ class Case:
         return tuple(result)
 
     def _broadcast(self, operand: ir.Value, result: ir.Value, index: Index) -> Element:
-        dims = facts.shape(operand)
-        skipped = len(index) - len(dims)
-        need(all(dim in (1, full) for dim, full in zip(dims, facts.shape(result)[skipped:])), "an axis may broadcast")
-        return self.element(operand, tuple(0 if dim == 1 else entry for dim, entry in zip(dims, index[skipped:])))
+        skipped = len(index) - facts.rank(operand)
+        aligned = map(self.positions.within, index[skipped:], facts.shape(operand), facts.shape(result)[skipped:])
+        return self.element(operand, tuple(aligned))
 
     def _number(self, operand: ir.Value, result: ir.Value, index: Index) -> Dim | float:
         found = self._broadcast(operand, result, index)
@@ -241,7 +242,10 @@ class Case:
         """A stored table is understood if it is uniform, counts along one axis, or is made of diagonal bands."""
         need(facts.dtype(value) != ir.DataType.STRING and 0 not in facts.shape(value), "no numbers")
         picked = tuple(entry if isinstance(entry, int) else slice(None) for entry in index)
-        need(all(isinstance(entry, Poly) or entry < dim for entry, dim in zip(index, facts.shape(value))), "outside")
+        need(
+            all(isinstance(entry, Poly) or entry < facts.static(dim) for entry, dim in zip(index, facts.shape(value))),
+            "outside",
+        )
         table, variables = np.asarray(facts.array(value)[picked]), [entry for entry in index if isinstance(entry, Poly)]
         for axis in reversed(range(table.ndim)):
             if (table == (first := np.take(table, [0], axis))).all():

@@ -26,10 +26,27 @@ def shape_tensor(g: Builder, dims: Shape) -> ir.Value:
             if (found := g.scope.measure(dim)) and facts.fact(found[0]).shape == dims:
                 return g.Shape(found[0])
     pieces = []
-    for fixed, group in itertools.groupby(dims, key=lambda dim: isinstance(dim, int)):
+    for source, group in itertools.groupby(dims, key=lambda dim: _source(g, dim)):
         run = list(group)
-        pieces += [g.constant(run)] if fixed else [_size(g, dim) for dim in run]
+        if isinstance(source, ir.Value):
+            pieces.append(_read(g, source, [found[1] for dim in run if (found := g.scope.measure(dim))]))
+        else:
+            pieces += [g.constant(run)] if source == "constant" else [_size(g, dim) for dim in run]
     return pieces[0] if len(pieces) == 1 else g.Concat(*pieces, axis=0)
+
+
+def _source(g: Builder, dim: Dim) -> ir.Value | str:
+    if isinstance(dim, int):
+        return "constant"
+    return found[0] if (found := g.scope.measure(dim)) else "arithmetic"
+
+
+def _read(g: Builder, value: ir.Value, axes: list[int]) -> ir.Value:
+    if axes == list(range(facts.rank(value))):
+        return g.Shape(value)
+    if g.program.opset >= 15 and axes == list(range(axes[0], axes[-1] + 1)):
+        return g.Shape(value, start=axes[0], end=axes[-1] + 1)
+    return g.Gather(g.Shape(value), axes)
 
 
 def size_scalar(g: Builder, dim: Dim) -> ir.Value:
@@ -45,10 +62,7 @@ def _size(g: Builder, dim: Dim) -> ir.Value:
     if isinstance(dim, int):
         return g.constant([dim])
     if found := g.scope.measure(dim):
-        value, axis = found
-        if facts.rank(value) == 1:
-            return g.Shape(value)
-        return g.Shape(value, start=axis, end=axis + 1) if g.program.opset >= 15 else g.Gather(g.Shape(value), [axis])
+        return _read(g, found[0], [found[1]])
     if atom := as_atom(dim):
         return _function(g, atom)
     # Added terms first, so that the others can be subtracted; the constant last.
@@ -114,5 +128,12 @@ def expand(g: Builder, value: ir.Value, dims: Shape) -> ir.Value:
     if source == dims:
         return value
     aligned = (1,) * (len(dims) - len(source)) + source
-    target = [1 if have == want else want for have, want in zip(aligned, dims, strict=True)]
-    return g.Expand(value, shape_tensor(g, tuple(target)))
+    return g.Expand(value, shape_tensor(g, tuple(_target(*sizes) for sizes in zip(aligned, dims, strict=True))))
+
+
+def _target(have: Dim, want: Dim) -> Dim:
+    """The simplest size that broadcasts `have` to `want`."""
+    atom = as_atom(want)
+    if atom and atom.kind == "broadcast" and have in atom.args:
+        return atom.args[1 - atom.args.index(have)]
+    return 1 if have == want else want

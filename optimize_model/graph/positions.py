@@ -33,6 +33,13 @@ class Positions:
         self.sizes = sizes
         self.index: Index = tuple(0 if dim == 1 else Atom("index").dim for dim in dims)
         self._axes = {atom: axis for axis, entry in enumerate(self.index) if (atom := as_atom(entry))}
+        self._stretched: dict[tuple[Dim, Dim], Dim] = {}
+
+    def within(self, entry: Dim, size: Dim, full: Dim) -> Dim:
+        """The position on an axis of `size` that is broadcast to `full`. Only the run may know whether `size` is 1."""
+        if size in (1, full) or entry == 0:
+            return 0 if size == 1 else entry
+        return self._stretched.setdefault((entry, size), Atom("index").dim)
 
     def least(self, number: Dim) -> Dim | None:
         """The smallest that a number gets over all positions; None unless it is monotonic in each."""
@@ -69,11 +76,17 @@ class Positions:
 
     def gather(self, g: Builder, place: Place) -> ir.Value:
         """The tensor of all the elements that `place` stands for, with size 1 on the axes that it does not follow."""
-        value, followed = place.value, {}
+        value = place.value
+        followed: dict[int, int] = {}  # our axis: that of the tensor
+        origins = {stretched: origin for origin, stretched in self._stretched.items()}
         for axis, entry in enumerate(place.at):
+            dims = facts.shape(value)
+            if entry in origins and origins[entry][0] in self.index and origins[entry][1] == dims[axis]:
+                entry = origins[entry][0]
+                value = g.expand(value, (*dims[:axis], self.dims[self.index.index(entry)], *dims[axis + 1 :]))
             variables = [atom for atom in atoms_of(entry) if atom in self._axes]
             start = entry - sum(atom.dim for atom in variables)
-            if len(variables) > 1 or any(atom in self._axes for atom in atoms_of(start)):
+            if len(variables) > 1 or any(atom.kind == "index" for atom in atoms_of(start)):
                 raise Refusal("the positions are no plain slice")
             count = self.dims[self._axes[variables[0]]] if variables else 1
             inside = self.sizes.at_most(0, start) and self.sizes.at_most(start + count, facts.shape(value)[axis])

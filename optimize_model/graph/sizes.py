@@ -72,6 +72,8 @@ class Sizes:
         for one, other in ((a, b), (b, a)):
             if self.at_most(2, one) or _cap_on(one, other) is not None:
                 return one
+        if self.at_most(1, a) and self.at_most(1, b):
+            return self.maximum(a, b)
         return self._apply_symmetric("broadcast", a, b)
 
     def learn_broadcast(self, a: Dim, b: Dim) -> None:
@@ -93,6 +95,8 @@ class Sizes:
                 if self._atom_bounds(atom)[0] < 1:
                     self._positive.add(atom)
                     self._lessons += 1
+                    for size in atom.args if atom.kind == "broadcast" else ():
+                        self.learn_positive(self.resolve(size))
         else:
             self.learn_at_most(1, dim)
 
@@ -151,7 +155,9 @@ class Sizes:
         low, high = self._outer._atom_bounds(atom) if self._outer else (0, math.inf)
         if atom.kind == "mod" and isinstance(atom.args[1], int):
             high = atom.args[1] - 1
-        return (1 if atom in self._positive else low), high
+        if atom.kind == "max":
+            low = max(low, *map(self._lower_bound, atom.args))
+        return (max(low, 1) if atom in self._positive else low), high
 
 
 def _cap_on(size: Dim, capped: Dim) -> int | None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
 import onnx_ir as ir
 
 from ..graph import facts
@@ -11,6 +14,7 @@ from ..graph.nodes import attribute, op, operands, producer
 from ..graph.ops import RESHAPES
 from ..graph.positions import Place, Positions
 from ..graph.rule import Replacement, RuleSet
+from .folding import SMALL
 
 rules = RuleSet()
 
@@ -31,6 +35,28 @@ def gather_is_slice(g: Builder, node: ir.Node) -> Replacement | None:
     if producer(data, *RESHAPES) is not None and len(set(place.at) - {0}) < len(set(positions.index) - {0}):
         place = source_of(place, positions)  # one flat index, made of several
     return g.expand(positions.gather(g, place), positions.dims)
+
+
+@rules.on("NonZero")
+def fold_non_zero(g: Builder, node: ir.Node) -> Replacement | None:
+    """Where a small constant is not zero is known now."""
+    (x,) = operands(node)
+    if not facts.is_constant(x) or not facts.rank(x) or facts.array(x).size > SMALL:
+        return None
+    return g.constant(np.argwhere(facts.array(x)).T.astype(np.int64))
+
+
+@rules.on("GatherND")
+def gather_is_reshape(g: Builder, node: ir.Node) -> Replacement | None:
+    """Gathering at every position in order, as TorchScript writes `repeat_interleave`, is reshaping."""
+    data, indices = operands(node)
+    if not facts.is_constant(indices) or attribute(node, "batch_dims", 0):
+        return None
+    dims = [facts.static(dim) for dim in facts.shape(data)[: facts.width(indices)]]
+    listed = facts.array(indices).reshape(-1, len(dims))
+    if len(listed) != math.prod(dims) or not np.array_equal(listed, np.argwhere(np.ones(dims))):
+        return None
+    return g.reshape(data, facts.shape(node.outputs[0]))
 
 
 @rules.on("ScatterND")

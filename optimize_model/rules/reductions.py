@@ -13,6 +13,18 @@ from ..graph.rule import Replacement, RuleSet
 rules = RuleSet()
 
 
+@rules.on("Div")
+def read_softmax(g: Builder, node: ir.Node) -> Replacement | None:
+    """Exponentials divided by their sum are a softmax."""
+    powers, total = producer(node.inputs[0], "Exp"), producer(node.inputs[1], "ReduceSum")
+    if powers is None or total is None or total.inputs[0] is not node.inputs[0] or not attribute(total, "keepdims", 1):
+        return None
+    axes, last = facts.reduced_axes(total), facts.rank(node.outputs[0]) - 1
+    if len(axes) != 1 or (axes[0] != last and g.program.opset < 13):
+        return None
+    return g.Softmax(powers.inputs[0], axis=-1 if axes[0] == last else axes[0])
+
+
 @rules.on("Softmax", "LogSoftmax")
 def drop_softmax_shift(g: Builder, node: ir.Node) -> Replacement | None:
     """A softmax subtracts the maximum by itself."""

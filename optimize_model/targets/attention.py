@@ -129,9 +129,14 @@ class _Lowering:
         inputs = (*(x for x, _ in found), offsets, mask, bias, *self.pasts)
         return self._zeroed(self.g.multi("ms.MultiHeadAttention", 1 + len(self.pasts), *inputs, **self._settings(mask)))
 
+    def _continues_batch(self) -> bool:
+        return bool(self.pasts) and 1 not in (self.batch, self.queries)
+
     def fits_grouped(self) -> bool:
         same_shapes = facts.rank(self.key) == 3 and facts.width(self.key) == facts.width(self.value)
         fits = same_shapes and self.new_keys == self.queries and self.size % _GROUPED_HEAD_MULTIPLE == 0
+        # Several tokens after a past need `query_seqlens`, which only the causal kernel takes.
+        fits &= self.causal or not self._continues_batch()
         return fits and has_kernel(self.g.program, "ms.GroupQueryAttention", self.dtype)
 
     def grouped(self) -> list[ir.Value]:
@@ -150,7 +155,7 @@ class _Lowering:
         ]
         inputs += [for_each_sequence(self.keys - 1), g.cast(g.shape_tensor([self.keys]), INT32), None, None, None]
         inputs += [self._bias(padding=True, windowed=True, floor=self.guarded)]
-        if self.pasts and 1 not in (self.batch, self.queries):  # without it, a batch takes one token after a past
+        if self._continues_batch():
             inputs += [None] * 5 + [for_each_sequence(self.queries)]
         outputs = g.multi(
             "ms.GroupQueryAttention",

@@ -24,7 +24,7 @@ def is_absolute(fill: float, dtype: ir.DataType) -> bool:
 
 
 def floor_of(dtype: ir.DataType) -> float:
-    """A fill that hides a key and leaves room to add to it. Kernels overflow on the lowest number, or treat it apart."""
+    """A fill with room to add to it. Kernels overflow on the lowest number, or treat it apart."""
     return -3e4 if dtype == ir.DataType.FLOAT16 else -1e30
 
 
@@ -47,7 +47,7 @@ def lower_bound(value: ir.Value, depth: int = _MAX_DEPTH) -> float:
 
 
 def floored(g: Builder, bias: ir.Value, floor: float, depth: int = _MAX_DEPTH) -> ir.Value:
-    """The bias with no fill far below `floor`. Changing the fills themselves costs no node, and keeps sums of them apart."""
+    """The bias with no fill far below `floor`. Raising the fills themselves costs no node and keeps their order."""
     node, rounded = bias.producer(), g.scalar(floor, bias)
     if lower_bound(bias) >= facts.array(rounded):
         return bias

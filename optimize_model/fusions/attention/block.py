@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import onnx_ir as ir
 
@@ -19,9 +18,10 @@ from ...rules.arithmetic import scaled
 
 @dataclass(frozen=True)
 class Adjustment:
-    """One thing that happens to the scores. `keep` and `drop` overwrite them with `number` by a condition."""
+    """One thing that happens to the scores."""
 
-    kind: Literal["Add", "Sub", "Mul", "Div", "Max", "keep", "drop"]
+    # Add, Sub, Mul, Div or Max; or "keep" and "drop", which write `number` where the operand is false, or true.
+    kind: str
     operand: View | None = None  # (rows..., keys)
     number: float = 0.0
 
@@ -65,6 +65,12 @@ def read_operand(g: Builder, value: ir.Value, *, scalable: bool = True) -> tuple
         else:
             view, scale = View.of(step), 1.0
     return view, scale
+
+
+def reshaped(view: View, dims: Sequence[Dim]) -> View:
+    if (found := view.reshaped(dims)) is None:
+        raise Refusal("its operands split the heads in different ways")
+    return found
 
 
 def broadcast(g: Builder, view: View, dims: Sequence[Dim]) -> View:

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...graph.dims import Dim, Shape, exact_quotient, product, terms_of
-from ...graph.nodes import Refusal
+from ...graph.facts import static
 from ...graph.sizes import Sizes
 from ...graph.view import Axis, Factor, View
-from .block import Block
+from .block import Block, reshaped
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Heads:
 
     @property
     def count(self) -> int:
-        return math.prod(self.dims[axis] for axis in self.groups + self.repeats)  # type: ignore[return-value]
+        return static(product(self.dims[axis] for axis in self.groups + self.repeats))
 
     @property
     def kv_count(self) -> int:
-        return math.prod(self.dims[axis] for axis in self.groups)  # type: ignore[return-value]
+        return static(product(self.dims[axis] for axis in self.groups))
 
     def _joined(self, view: View, *parts: Sequence[int]) -> list[list[Factor]]:
         axes = _split(view, len(self.rows), self.dims)
@@ -55,17 +55,12 @@ class Heads:
     def result(self, view: View, size: Dim) -> View:
         """(rows..., size), of a result that is laid out like `query`."""
         order = self.batch + self.queries + self.groups + self.repeats
-        split = view.reshaped([*(self.dims[axis] for axis in order), size])
-        found = split and split.transposed([*map(order.index, range(len(order))), -1]).reshaped((*self.rows, size))
-        assert found is not None
-        return found
+        split = reshaped(view, [*(self.dims[axis] for axis in order), size])
+        return reshaped(split.transposed([*map(order.index, range(len(order))), -1]), (*self.rows, size))
 
 
 def _split(view: View, rank: int, dims: Sequence[Dim]) -> tuple[Axis, ...]:
-    rows = view.with_axes(view.axes[:rank]).reshaped(dims)
-    if rows is None:
-        raise Refusal("its operands split the heads in different ways")
-    return rows.axes
+    return reshaped(view.with_axes(view.axes[:rank]), dims).axes
 
 
 def read_heads(block: Block, sizes: Sizes) -> Heads:

@@ -32,47 +32,54 @@ def read_mask(g: Builder, bias: ir.Value, dims: Shape) -> Mask | None:
         return None
 
 
+def hides_zeros(g: Builder, factor: ir.Value, bias: ir.Value) -> bool:
+    """Whether a factor of the scores is 1, except where it is 0 and the bias hides the key."""
+    one, zero = g.scalar(1, bias), g.scalar(0, bias)
+    hidden = g.And(g.Equal(factor, zero), g.Not(g.Greater(bias, g.scalar(HIDES, bias))))
+    claim = g.Where(g.Equal(factor, one), g.constant(1), g.cast(hidden, ir.DataType.INT64))
+    positions = Positions(facts.shape(claim), g.sizes)
+    return all(element == 1 for _, element in cases(Place(claim, positions.index), positions, g.program.bits))
+
+
 def _prove(g: Builder, bias: ir.Value, positions: Positions) -> Mask:
     own = facts.shape(bias)
     index = tuple(0 if dim == 1 else entry for dim, entry in zip(own, positions.index[4 - len(own) :]))
     kept: list[Case] = []
-    hidden: list[Case] = []
-    fills = set()
+    hidden: dict[Case, float] = {}
     for case, element in cases(Place(bias, index), positions, g.program.bits):
         if not isinstance(element, int | float) or 0 != element > HIDES:
             raise Refusal("the bias is no mask")
-        (hidden if element else kept).append(case)
-        fills.add(float(element))
+        if element:
+            hidden[case] = element
+        else:
+            kept.append(case)
     if not hidden:
         return Mask()
     need(kept, "the bias hides everything")
-    fills.discard(0.0)
 
-    # The guess is that all of these must hold for a key to be seen. It is right if each hidden case breaks one.
+    # The guess: a key is seen when all holds that holds for every key seen. It is right if each hidden one breaks some.
     (_, _, query, key), (_, _, queries, keys) = positions.index, positions.dims
     behind = query + keys - queries - key
-    reaches = {reach for case in kept for claim in case.claims if isinstance(reach := claim + behind, int)}
-    reach = min((n for n in reaches if n >= 0 and all(case.verdict(n - behind) for case in kept)), default=None)
-    causal = all(case.verdict(behind) for case in kept) and (queries != 1 or reach is not None)
-    conditions: dict[Place | Dim, bool] = {
+    lengths = {n + 1 for case in kept for claim in case.claims if isinstance(n := claim + behind, int) and n >= 0}
+    window = min((n for n in lengths if all(case.verdict(n - 1 - behind) for case in kept)), default=0)
+    causal = all(case.verdict(behind) for case in kept) and (queries != 1 or window > 0)
+    limits: list[Dim] = [] if not causal else [behind, window - 1 - behind] if window else [behind]
+    padding = {
         place: answer
         for place, answer in kept[0].answers.items()
         if isinstance(place, Place) and all(case.verdict(place) == answer for case in kept)
     }
-    padding = [(place, answer) for place, answer in conditions.items() if isinstance(place, Place)]
-    conditions.update({behind: True} if causal else {})
-    conditions.update({reach - behind: True} if causal and reach is not None else {})
-    for case in hidden:
-        need(any(case.verdict(claim) == (not answer) for claim, answer in conditions.items()), "it hides other keys")
-    # A flag hides a key whatever its score, which a moderate fill does not.
-    need(is_absolute(max(fills), facts.dtype(bias)) or (len(fills) == 1 and not causal), "the mask could leak")
-    tensors = [_key_mask(g, positions, place, answer) for place, answer in padding]
-    return Mask(
-        keys=reduce(g.And, tensors) if tensors else None,
-        causal=causal,
-        window=reach + 1 if causal and reach is not None else 0,
-        fill=max(fills) if tensors else None,
-    )
+    fills = set()
+    for case, fill in hidden.items():
+        # A flag hides a key whatever its score, which a moderate fill does not.
+        within, absolute = [case.verdict(limit) for limit in limits], is_absolute(fill, facts.dtype(bias))
+        need(absolute or all(within), "the mask could leak")
+        if False not in within:
+            need(any(case.verdict(place) == (not answer) for place, answer in padding.items()), "it hides other keys")
+            fills.add(fill)
+    need(len(fills) <= 1 or is_absolute(max(fills), facts.dtype(bias)), "the mask has several strengths")
+    tensors = [_key_mask(g, positions, place, answer) for place, answer in padding.items()]
+    return Mask(reduce(g.And, tensors) if tensors else None, causal, window * causal, max(fills, default=None))
 
 
 def _key_mask(g: Builder, positions: Positions, place: Place, answer: bool) -> ir.Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -139,7 +140,7 @@ class _Reader:
         dims = facts.shape(self.links[start].operand)
         for key_axis, query, key in ((-1, left, _swapped(right)), (-2, _swapped(right), left)):
             rows = (*dims[:-2], dims[-3 - key_axis])
-            if (query.shape[-2], key.shape[-2]) != (rows[-1], dims[key_axis]):
+            if key.shape[-2] != dims[key_axis]:
                 continue
             query, key = broadcast(self.g, query, (*rows, query.shape[-1])), for_each_query(self.g, key, rows)
             moved = []
@@ -180,11 +181,13 @@ class _Reader:
         else:
             other = next(other for scores, other in both_orders(node) if scores is link.operand)
             term = self._term(other, index)
-            if name in ("Mul", "Div"):
+            if name == "Mul" and any(factor.stride != 0 for factor in term.axes[-1]):
+                name = "keep"  # if it proves to be a mask
+            elif name in ("Mul", "Div"):
                 per_row = all(factor.stride == 0 for factor in term.axes[-1]) and not block.softcap
                 masked = any(step.kind in ("keep", "drop", "Max") for step in block.adjustments)
                 need(per_row and not masked, f"{describe(node)} scales the scores in a way that no query can")
-            block.adjustments.append(Adjustment(name, term))  # type: ignore[arg-type]
+            block.adjustments.append(Adjustment(name, term))
 
     def _floor(self, link: _Link) -> float:
         node = link.node
@@ -198,21 +201,19 @@ class _Reader:
     def _select(self, block: Block, link: _Link, index: int) -> None:
         condition, chosen, other = operands(link.node)
         fill = facts.known_scalar(other if chosen is link.operand else chosen)
-        kind = "keep" if chosen is link.operand else "drop"
+        kind, test = "keep" if chosen is link.operand else "drop", producer(condition, "IsNaN")
         if not any(op(earlier.node) == "Softmax" for earlier in self.links[:index]):
-            need(fill is not None and fill <= HIDES, f"{describe(link.node)} overwrites scores without masking them")
-            block.adjustments.append(Adjustment(kind, self._term(condition, index), fill))  # type: ignore[arg-type]
-            return
-        test = producer(condition, "IsNaN")
-        if fill == 0 and kind == "drop" and test is not None and test.inputs[0] is link.operand:
+            if fill is None or 0 != fill > HIDES:
+                raise Refusal(f"{describe(link.node)} overwrites scores without masking them")
+            block.adjustments.append(Adjustment(kind, self._term(condition, index), fill))
+        elif fill == 0 and kind == "drop" and test is not None and test.inputs[0] is link.operand:
             block.guarded = True
-            return
-        # Zeroing what was masked just before changes only the rows that have no key left.
-        last = block.adjustments[-1] if block.adjustments else None
-        again = last is not None and (last.kind, last.operand) == (kind, self._term(condition, index))
-        need(fill == 0 and again, f"{describe(link.node)} changes its probabilities")
-        block.adjustments[-1] = Adjustment(kind, self._term(condition, index), -math.inf)  # type: ignore[arg-type]
-        block.guarded = True
+        else:
+            # Zeroing what was masked just before changes only the rows that have no key left.
+            masking = Adjustment(kind, self._term(condition, index), -math.inf)
+            again = [replace(step, number=-math.inf) for step in block.adjustments[-1:] if step.number] == [masking]
+            need(fill == 0 and again, f"{describe(link.node)} changes its probabilities")
+            block.adjustments[-1], block.guarded = masking, True
 
 
 def _is_largest(bound: ir.Value) -> bool:

@@ -8,28 +8,16 @@ import onnx_ir as ir
 
 from ...graph import facts
 from ...graph.builder import Builder
-from ...graph.dims import Shape, exact_quotient
-from ...graph.nodes import Refusal, attribute, is_used, need, operands, optional
+from ...graph.dims import exact_quotient
+from ...graph.heads import separated
+from ...graph.nodes import attribute, is_used, need, operands, optional
 from ...graph.rule import Replacement, RuleSet
-from ...graph.view import View, build
+from ...graph.view import build
 from ...targets.masks import band
-from .block import Adjustment, Block, broadcast, for_each_query, read_operand
+from .block import Adjustment, Block, broadcast, for_each_query, read_operand, reshaped
 from .write import write
 
 rules = RuleSet()
-
-
-def _reshaped(view: View, dims: Shape) -> View:
-    if (found := view.reshaped(dims)) is None:
-        raise Refusal("the heads cannot be told apart")
-    return found
-
-
-def _by_head(g: Builder, x: ir.Value, heads: int | None) -> ir.Value:
-    if facts.rank(x) == 4:
-        return x
-    need(heads, "the number of heads is missing")
-    return g.transpose(g.reshape(x, (*facts.shape(x)[:2], heads, facts.width(x) // heads)), [0, 2, 1, 3])  # type: ignore[arg-type,operator]
 
 
 @rules.on("Attention", name="attention")
@@ -42,7 +30,7 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
     known = {"q_num_heads", "kv_num_heads", "softcap", "scale", "is_causal", "qk_matmul_output_mode"}
     need(set(node.attributes) <= known | {"softmax_precision"} and len(node.inputs) <= 6, "it has further options")
     need(not any(map(is_used, node.outputs[3:])), "its scores are read")
-    query, *new = (_by_head(g, x, count) for x, count in zip(operands(node), (heads, kv_heads, kv_heads)))
+    query, *new = (separated(g, x, count) for x, count in zip(operands(node), (heads, kv_heads, kv_heads)))
     pasts = [optional(node, 4), optional(node, 5)]
     key, value = (x if past is None else g.Concat(past, x, axis=2) for past, x in zip(pasts, new))
     (batch, heads, length, size), (_, kv_heads, keys, _) = facts.shape(query), facts.shape(key)
@@ -53,7 +41,7 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
         for view in (k, read_operand(g, value, scalable=False)[0])
     )
     scale = attribute(node, "scale", facts.static(size) ** -0.5) * q_scale * k_scale
-    block = Block(_reshaped(q, (*rows, size)), k, v, scale, softcap, guarded=True)
+    block = Block(reshaped(q, (*rows, size)), k, v, scale, softcap, guarded=True)
     masks = [optional(node, 3)]
     if attribute(node, "is_causal", 0):
         masks.append(band(g, length, keys, 0 if pasts[0] is None else facts.shape(pasts[0])[2]))
@@ -62,9 +50,9 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
         need(facts.shape(mask)[-1] == keys or not isinstance(facts.shape(mask)[-1], int), "its mask is short")
         view = broadcast(g, read_operand(g, mask, scalable=False)[0], (batch, heads, length, keys))
         kind = "Add" if facts.is_float(mask) else "keep"
-        block.adjustments.append(Adjustment(kind, _reshaped(view, (*rows, keys)), -math.inf))  # type: ignore[arg-type]
+        block.adjustments.append(Adjustment(kind, reshaped(view, (*rows, keys)), -math.inf))
     attended, presents = write(g, block)
-    by_head = _reshaped(attended, (batch, heads, length, attended.shape[-1]))
-    result = _reshaped(by_head.transposed([0, 2, 1, 3]), facts.shape(node.outputs[0])) if merged else by_head
+    by_head = reshaped(attended, (batch, heads, length, attended.shape[-1]))
+    result = reshaped(by_head.transposed([0, 2, 1, 3]), facts.shape(node.outputs[0])) if merged else by_head
     outputs = [build(g, result), presents.get(key, key), presents.get(value, value)]
     return {**presents, **dict(zip(node.outputs, outputs))}

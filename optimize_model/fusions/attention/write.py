@@ -2,7 +2,7 @@
 
 Inputs: query (B, S, N*H); key and value, (B, L, G*H) or (B, G, L, H); bias (B|1, N|1, S|1, T|1); key mask (B, T); past
 key and past value (B, G, P, H). The last four are optional. Outputs: (B, S, N*Hv), and with a past the two presents.
-Attributes: `heads`, `kv_heads`, `scale`, `softcap`, `guarded` (see `Block`), and `causal`, `window`, `fill` (see `Mask`).
+Attributes: `heads`, `kv_heads`; `scale`, `softcap`, `guarded` (see `Block`); `causal`, `window`, `fill` (see `Mask`).
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ import onnx_ir as ir
 
 from ...graph import facts
 from ...graph.builder import Builder
-from ...graph.dims import Shape, product
-from ...graph.nodes import both_orders, need, operands, producer
+from ...graph.dims import Dim, Shape, product
+from ...graph.nodes import both_orders, describe, need, operands, producer
 from ...graph.view import View, build, coalesce, size_of
 from ...rules.operands import aligned
-from ...targets.masks import floor_of, floored, lower_bound
-from .block import Block
+from ...targets.masks import HIDES, floor_of, floored, lower_bound
+from .block import Adjustment, Block, reshaped
 from .heads import Heads, read_heads
-from .masks import Mask, read_mask
+from .masks import Mask, hides_zeros, read_mask
 
 
 class _Cache(NamedTuple):
@@ -46,7 +46,8 @@ def write(g: Builder, block: Block) -> tuple[View, dict[ir.Value, ir.Value]]:
     caches = [cache for view in views if dtype == narrow and (cache := _cache(g, view, queries))]
     if len(caches) == 2 and caches[0].present is not caches[1].present:
         views = [
-            heads_of(g, cache.new, (*view.shape[:2], queries, view.shape[3])) for cache, view in zip(caches, views)
+            reshaped(View.of(cache.new), (*view.shape[:2], queries, view.shape[3]))
+            for cache, view in zip(caches, views)
         ]
         pasts = [g.reshape(c.past, (*v.shape[:2], keys - queries, v.shape[3])) for c, v in zip(caches, views)]
     else:
@@ -85,16 +86,10 @@ def _is_in_order(view: View) -> bool:
     return len(runs) <= 1 and size_of(runs) == product(facts.shape(view.source)) and all(r.stride == 1 for r in runs)
 
 
-def heads_of(g: Builder, value: ir.Value, dims: Shape) -> View:
-    found = View.of(value).reshaped(dims)
-    need(found, "the new keys do not fit the cache")
-    return found  # type: ignore[return-value]
-
-
-def _cache(g: Builder, view: View, queries: object) -> _Cache | None:
+def _cache(g: Builder, view: View, queries: Dim) -> _Cache | None:
     """The keys or values (batch, groups, keys, size), if they are earlier ones followed by one for each query."""
     node = producer(view.source, "Concat")
-    if node is None or len(node.inputs) != 2 or node.graph is not g.scope.graph or not _is_in_order(view):
+    if node is None or len(node.inputs) != 2 or node.graph not in (None, g.scope.graph) or not _is_in_order(view):
         return None
     (past, new), axis, dims = operands(node), facts.axis_of(node, 0), facts.shape(view.source)
     if (dims[axis], product(dims[axis + 1 :])) != view.shape[2:] or facts.shape(new)[axis] != queries:
@@ -104,19 +99,26 @@ def _cache(g: Builder, view: View, queries: object) -> _Cache | None:
 
 def _adjusted(g: Builder, block: Block, heads: Heads, query: ir.Value) -> tuple[ir.Value, ir.Value | None]:
     """Does to a bias of zeros what the graph does to the scores. Factors for each row go into the query."""
-    bias, dtype = None, facts.dtype(query)
+    bias, dtype, zeroed = None, facts.dtype(query), []
+    lowest, zero = float(dtype.min), g.constant(0, dtype)
     for step in block.adjustments:
         operand = None if step.operand is None else build(g, heads.scores(step.operand))
         if operand is not None and facts.is_float(operand):
             narrows = facts.dtype(operand).itemsize > dtype.itemsize and step.kind == "Add"
-            operand = g.cast(floored(g, operand, float(dtype.min)) if narrows else operand, dtype)
-        if step.kind in ("keep", "drop"):
+            operand = g.cast(floored(g, operand, lowest) if narrows else operand, dtype)
+        if operand is None:
+            if step.kind == "Mul":
+                need(
+                    all(_fill(earlier) * step.number <= HIDES for earlier in block.adjustments), "the mask is weakened"
+                )
+            bias = bias and g.op(step.kind, bias, g.constant(max(step.number, lowest), dtype))
+        elif step.kind in ("keep", "drop") and step.number == 0:
+            zeroed.append(g.cast(operand if step.kind == "keep" else g.Not(operand), dtype))
+            bias = bias and g.Mul(bias, zeroed[-1])
+        elif step.kind in ("keep", "drop"):
             # An overwritten score no longer counts, so the bias must drown it.
-            fill = step.number if step.number == -math.inf else max(min(step.number, floor_of(dtype)), float(dtype.min))
-            branches = [g.constant(0, dtype) if bias is None else bias, g.constant(fill, dtype)]
-            bias = g.Where(operand, *branches[:: 1 if step.kind == "keep" else -1])
-        elif operand is None:
-            bias = bias and g.op(step.kind, bias, g.constant(max(step.number, float(dtype.min)), dtype))
+            fill = step.number if step.number == -math.inf else max(min(step.number, floor_of(dtype)), lowest)
+            bias = g.Where(operand, *[bias or zero, g.constant(fill, dtype)][:: 1 if step.kind == "keep" else -1])
         elif step.kind in ("Mul", "Div"):
             dims = facts.shape(query)
             by_head = g.reshape(query, (*dims[:2], heads.count, block.query.shape[-1]))
@@ -126,7 +128,15 @@ def _adjusted(g: Builder, block: Block, heads: Heads, query: ir.Value) -> tuple[
             bias = operand if step.kind == "Add" else g.Neg(operand)
         else:
             bias = g.op(step.kind, bias, operand)
+    for factor in zeroed:
+        hides = bias is not None and hides_zeros(g, factor, bias)
+        need(hides, f"its scores are multiplied by {describe(factor)}, which is not shown to be a mask")
+        bias = g.Where(g.cast(factor, ir.DataType.BOOL), bias, g.constant(floor_of(dtype), dtype))
     return query, bias
+
+
+def _fill(step: Adjustment) -> float:
+    return step.number if step.kind in ("keep", "drop") and step.number else -math.inf
 
 
 def _cheapest(
@@ -141,6 +151,6 @@ def _cheapest(
         starves = mask.causal and mask.keys is not None and not (g.program.right_padding and not mask.window)
         return (bias, Mask()) if starves and not cached else (None, mask)
     for rest, term in both_orders(add) if splits and (add := producer(bias, "Add")) is not None else ():
-        if (mask := read_mask(g, term, dims)) is not None and not mask.causal:
+        if (mask := read_mask(g, term, dims)) is not None and (cached or not mask.causal):
             return rest, mask
     return bias, Mask()

@@ -41,7 +41,11 @@ class Program:
     unfused: list[tuple[str, str]] = field(default_factory=list)  # the node of each attention block left, and why
 
     def __post_init__(self) -> None:
-        if self.model.opset_imports.get("", opsets.OLDEST) < opsets.OLDEST:
+        if self.model.opset_imports.get("") == 8 and any(op(node) == "Scan" for node in self.graph.all_nodes()):
+            # That Scan has a batch axis, which ONNX's converter drops from the model's inputs.
+            self.notes.append("left as it is: the Scan of opset 8 has no equal in later opsets")
+            self.step_limit = 0
+        elif self.model.opset_imports.get("", opsets.OLDEST) < opsets.OLDEST:
             self.notes.append(f"opset raised from {self.model.opset_imports['']} to {opsets.OLDEST}, the oldest read")
             self.model = _converted(self.model)
         self.opset: int = self.model.opset_imports.get("", opsets.OLDEST)
@@ -140,10 +144,17 @@ def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
 def _converted(model: ir.Model) -> ir.Model:
     try:
         converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), opsets.OLDEST))
-    except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+    except (
+        RuntimeError,
+        ValueError,
+        onnx.shape_inference.InferenceError,
+        onnx.version_converter.ConvertError,
+    ) as error:
         raise InputError(
             f"the model has opset {model.opset_imports['']} and ONNX cannot convert it to {opsets.OLDEST}; "
             "export it again with a newer opset"
         ) from error
+    for old, new in zip(model.graph.outputs, converted.graph.outputs):
+        new.shape = old.shape  # the converter writes inferred sizes over the declared ones
     converted.metadata_props.update(model.metadata_props)
     return converted

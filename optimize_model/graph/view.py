@@ -193,6 +193,16 @@ class Plan:
         between = tuple(self.before[axis] for axis in self.perm)
         return moves, moves + (self.before != facts.shape(self.source)) + (between != self.after)
 
+    @property
+    def measured(self) -> int:
+        """How many run-time sizes its reshapes cannot copy from the same axis, and so may have to compute."""
+        between = tuple(self.before[axis] for axis in self.perm)
+        return sum(
+            not isinstance(dim, int) and old[axis : axis + 1] != (dim,)
+            for old, new in ((facts.shape(self.source), self.before), (between, self.after))
+            for axis, dim in enumerate(new)
+        )
+
     def build(self, g: Builder) -> ir.Value:
         return g.reshape(g.transpose(g.reshape(self.source, self.before), self.perm), self.after)
 
@@ -207,7 +217,7 @@ def plan(view: View) -> Plan:
     if all(len(axis) <= 1 for axis in view.axes):
         plans.append(_from_pieces(view, view.axes))
     plans.append(_from_pieces(view, [(run,) for run in runs]))
-    return min((found for found in plans if found), key=lambda found: found.cost)
+    return min((found for found in plans if found), key=lambda found: (found.cost, found.measured))
 
 
 def _in_source_order(factors: Sequence[Factor]) -> list[Factor]:

@@ -28,7 +28,7 @@ def scaled(value: ir.Value) -> tuple[ir.Value, float] | None:
 
 def times(g: Builder, x: ir.Value, factor: float) -> ir.Value:
     dtype = facts.dtype(x)
-    need(dtype.tiny <= abs(factor) <= float(dtype.max), "the joint factor does not fit the type")
+    need(float(dtype.tiny) <= abs(factor) <= float(dtype.max), "the joint factor does not fit the type")
     return g.Mul(x, g.scalar(factor, x))
 
 
@@ -71,7 +71,7 @@ def small_operands_first(g: Builder, node: ir.Node) -> Replacement | None:
             pairs = zip(aligned(first, len(dims)), aligned(last, len(dims)), dims)
             if facts.shape(large) != dims or not any(a == b == 1 != dim for a, b, dim in pairs):
                 continue
-            need(facts.fact(result).contents is None, "sizes are computed in one fixed way")
+            need(not facts.known_contents(result), "sizes are computed in one fixed way")
             need(not _would_copy_a_weight(first, last), "it would store a weight twice")
             if facts.dtype(result).is_floating_point():
                 need_full_precision(result)

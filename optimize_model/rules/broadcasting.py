@@ -6,13 +6,15 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.nodes import attribute, is_private, op, operands, private_producer, producer, sole_consumer
-from ..graph.ops import ELEMENTWISE, LAYOUT
+from ..graph.dims import product
+from ..graph.nodes import attribute, is_private, need, op, operands, private_producer, producer, sole_consumer
+from ..graph.ops import BROADCASTING, ELEMENTWISE, LAYOUT, RESHAPES
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import View, plan
 from .operands import aligned, data_inputs, on_data
 
 rules = RuleSet()
+final = RuleSet()
 
 _MAX_DETOUR = 8  # nodes
 
@@ -96,3 +98,35 @@ def tile_is_expand(g: Builder, node: ir.Node) -> Replacement | None:
     """Tiling axes of size 1 is broadcasting."""
     x, dims = operands(node)[0], facts.shape(node.outputs[0])
     return g.expand(x, dims) if all(have in (1, want) for have, want in zip(facts.shape(x), dims)) else None
+
+
+@final.on("Gather")
+def look_up_once(g: Builder, node: ir.Node) -> Replacement | None:
+    """Repeated indices are looked up once, where the reader can broadcast the result."""
+    (table, indices), result = operands(node), node.outputs[0]
+    reader = sole_consumer(result)
+    if producer(indices, "Expand") is None or reader is None or op(reader) not in BROADCASTING:
+        return None
+    need(facts.axis_of(node, 0) == 0, "broadcasting would not align the axes")
+    need(any(v is not result and facts.shape(v) == facts.shape(result) for v in operands(reader)), "nothing repeats it")
+    # With no index at all, none is out of range.
+    need(g.sizes.at_most(1, product(facts.shape(indices))), "the indices may be empty")
+    return g.expand(g.copy(node, table, unexpanded(g, indices)), facts.shape(result))
+
+
+@final.on(*BROADCASTING)
+def drop_leading_axes(g: Builder, node: ir.Node) -> Replacement | None:
+    """Broadcasting adds leading axes of size 1 by itself."""
+    data, rank = list(operands(node)), facts.rank(node.outputs[0])
+    for index, value in enumerate(data):
+        reshape = producer(value, *RESHAPES)
+        if reshape is None or not any(other is not value and facts.rank(other) == rank for other in data):
+            continue
+        source = operands(reshape)[0]
+        if facts.rank(source) < facts.rank(value) and aligned(source, rank) == aligned(value, rank):
+            return (
+                None
+                if facts.known_contents(node.outputs[0])
+                else g.copy(node, *data[:index], source, *data[index + 1 :])
+            )
+    return None

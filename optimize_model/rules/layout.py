@@ -77,7 +77,7 @@ def _laid_out(node: ir.Node) -> list[ir.Value]:
 def layout_late(g: Builder, node: ir.Node) -> Replacement | None:
     """Element-wise work comes before a reshape or transpose, so that operands share one and chains of them meet."""
     result = node.outputs[0]
-    if op(node) == "Identity" or facts.fact(result).contents is not None or facts.is_fixed(result):
+    if op(node) == "Identity" or facts.known_contents(result) or facts.is_fixed(result):
         return None
     data = _laid_out(node)
     moves = [move for value in data if (move := private_producer(value, *LAYOUT))]
@@ -97,13 +97,15 @@ def layout_early(g: Builder, node: ir.Node) -> Replacement | None:
     """A reshape of an element-wise result moves to the operands, where it cancels or exists already."""
     result = node.outputs[0]
     step = private_producer(node.inputs[0], *ELEMENTWISE)
-    if step is None or facts.fact(result).contents is not None:
+    if step is None or facts.known_contents(result):
         return None
     data = _laid_out(step)
     if not data or any(facts.shape(value) != facts.shape(step.outputs[0]) for value in data):
         return None
     undone = [value for value in data if op(node) in RESHAPES and _is_reshape_of(value, facts.shape(result))]
-    added = [value for value in data if value not in undone and not _moved_elsewhere(value, node)]
+    # Flattening is kept late even where it could be shared: the fusions read unflattened tokens.
+    shared = [v for v in data if _moved_elsewhere(v, node) and facts.rank(result) >= facts.rank(v)]
+    added = [value for value in data if value not in undone + shared]
     if len(added) > len(undone):
         return None
     return _on_layout(g, step, {value: g.copy(node, value, *node.inputs[1:]) for value in data})

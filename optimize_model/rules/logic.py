@@ -6,7 +6,7 @@ import math
 
 import onnx_ir as ir
 
-from ..graph import facts
+from ..graph import facts, opsets
 from ..graph.builder import Builder
 from ..graph.nodes import both_orders, need, op, operands, optional, private_producer, producer
 from ..graph.rule import Replacement, RuleSet
@@ -17,6 +17,7 @@ rules = RuleSet()
 final = RuleSet()
 
 _ABOVE, _BELOW = ("Greater", "GreaterOrEqual"), ("Less", "LessOrEqual")
+_OPPOSITE = dict(zip((*_ABOVE, *_BELOW), reversed((*_ABOVE, *_BELOW))))
 
 
 @rules.on("Not", "Neg")
@@ -52,6 +53,16 @@ def absorb_operand(g: Builder, node: ir.Node) -> Replacement | None:
     ):
         return g.expand(g.scalar(decisive, result), facts.shape(result))
     return None
+
+
+@final.on("Not")
+def negate_comparison(g: Builder, node: ir.Node) -> Replacement | None:
+    """The negation of a comparison of integers is the opposite comparison."""
+    comparison = private_producer(node.inputs[0], *_OPPOSITE)
+    if comparison is None or facts.dtype(operands(comparison)[0]) not in (ir.DataType.INT32, ir.DataType.INT64):
+        return None  # NaN fails every comparison
+    need(g.program.opset >= opsets.INTRODUCED["LessOrEqual"], "the opset is too low")
+    return g.op(_OPPOSITE[op(comparison)], *comparison.inputs)
 
 
 @final.on("Where")

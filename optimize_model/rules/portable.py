@@ -109,6 +109,7 @@ def cross_entropy(g: Builder, node: ir.Node) -> Replacement | None:
     need(facts.rank(logits) == 2 and facts.axis_of(picked, 0) == facts.axis_of(softmax, -1) == 1, "no class axis")
     need(g.sizes.resolve(facts.shape(logits)[0]) == facts.shape(labels)[0], "rows and labels may differ in number")
     need(facts.shape(marker) in ((), (1,)), "the ignored label differs between rows")
+    # A stated limit: the mean of an empty batch, NaN in the long form, is an error in ONNX Runtime's operator.
     # The long form sums half-precision losses in float32, and the operator sums in the type that it is given.
     wide = g.cast(logits, ir.DataType.FLOAT) if facts.dtype(logits) in facts.HALF_TYPES else logits
     loss = g.SoftmaxCrossEntropyLoss(wide, labels, ignore_index=facts.integers(marker)[0], reduction="mean")

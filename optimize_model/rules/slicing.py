@@ -111,7 +111,7 @@ def merge_slices(g: Builder, node: ir.Node) -> Replacement | None:
 def split_once(g: Builder, node: ir.Node) -> Replacement | None:
     """Slices or Gathers that share out a whole axis are one Split."""
     own = read_piece(g, node.outputs[0])
-    if own is None or facts.fact(own.source).contents is not None or facts.is_fixed(own.source):
+    if own is None or facts.known_contents(own.source) or facts.is_fixed(own.source):
         return None
     siblings = {}
     for reader in own.source.consumers():

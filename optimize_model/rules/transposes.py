@@ -7,7 +7,7 @@ import onnx_ir as ir
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import Shape
-from ..graph.nodes import is_private, only_first_output_used, op, operands, producer
+from ..graph.nodes import attribute, is_private, only_first_output_used, op, operands, private_producer, producer
 from ..graph.ops import ELEMENTWISE, NORMS
 from ..graph.rule import Replacement, RuleSet
 from .operands import aligned, data_inputs, on_data
@@ -16,6 +16,7 @@ rules = RuleSet()
 final = RuleSet()
 
 _MAX_REGION = 24  # nodes
+_HEADS_FIRST = [0, 2, 1, 3]
 
 
 def _commutes(node: ir.Node, perm: list[int]) -> bool:
@@ -98,3 +99,18 @@ def gather_before_transpose(g: Builder, node: ir.Node) -> Replacement | None:
     if perm != sorted(perm) and not is_private(x):
         return None
     return g.transpose(g.Gather(transpose.inputs[0], index, axis=axis), [rest - (rest > axis) for rest in perm])
+
+
+@final.on("Transpose")
+def rotate_heads_first(g: Builder, node: ir.Node) -> Replacement | None:
+    """The standard RotaryEmbedding takes its heads before the positions as well as after them."""
+    split = private_producer(node.inputs[0], "Reshape")
+    rotary = private_producer(split.inputs[0], "RotaryEmbedding") if split else None
+    merge = producer(rotary.inputs[0], "Reshape") if rotary else None
+    if rotary is None or merge is None or facts.permutation(node) != _HEADS_FIRST:
+        return None
+    x, dims = _undone(operands(merge)[0], _HEADS_FIRST), facts.shape(node.outputs[0])
+    (batch, heads, length, width), tokens = dims, facts.shape(merge.outputs[0])
+    if x is None or facts.shape(x) != dims or tokens != (batch, length, heads * width):
+        return None
+    return g.copy(rotary, x, *rotary.inputs[1:], num_heads=None) if attribute(rotary, "num_heads") == heads else None

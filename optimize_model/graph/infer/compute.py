@@ -7,9 +7,12 @@ import onnx_ir as ir
 from .. import facts
 from ..dims import Dim, Shape
 from ..facts import Fact
-from ..nodes import need
-from ..ops import BROADCASTING, REDUCTIONS, UNARY
+from ..nodes import need, op
+from ..ops import BROADCASTING, ELEMENTWISE, LAYOUT, REDUCTIONS, UNARY
 from .call import Call, Inferred, infers
+
+_PRODUCT_DISTANCE = 10  # nodes
+_PASSING = ELEMENTWISE | LAYOUT | {"Dropout", "Expand", "Slice", "Split"}
 
 
 @infers(*UNARY, "CumSum", "Hardmax", "InstanceNormalization", "GroupNormalization", "LogSoftmax", "LpNormalization")
@@ -31,9 +34,20 @@ def _with_statistics(call: Call) -> Inferred:
 @infers("Softmax")
 def _softmax(call: Call) -> Inferred:
     dims = call.shape()
-    if len(dims) >= 3:
+    if len(dims) >= 3 and _weighs_values(call.node.outputs[0]):
         require_tokens(call, *dims)
     return dims
+
+
+def _weighs_values(value: ir.Value, distance: int = _PRODUCT_DISTANCE) -> bool:
+    """Whether it soon is a factor of a product with no weight in it. Any other softmax may be of an empty tensor."""
+    for reader in value.consumers():
+        if op(reader) in ("MatMul", "Einsum"):
+            if not any(map(facts.is_constant, reader.inputs)):
+                return True
+        elif distance and op(reader) in _PASSING and _weighs_values(reader.outputs[0], distance - 1):
+            return True
+    return False
 
 
 def require_tokens(call: Call, *dims: Dim) -> None:

@@ -146,6 +146,8 @@ def slice_position(sizes: Sizes, bound: Dim, size: Dim) -> Dim:
 def _slice_length(sizes: Sizes, size: Dim, start: Dim | None, end: Dim | None, step: Dim | None) -> Dim | None:
     if start is None or end is None or not isinstance(step, int):
         return None
+    if step < 0 and isinstance(end, int) and end >= _FAR:
+        return None  # empty by the standard, and back to the first element in ONNX Runtime
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
         return len(slice_range(size, start, end, step))
     if step < 0:

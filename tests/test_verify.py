@@ -56,6 +56,18 @@ def at_padding(value, only="real"):
         wide = Unsqueeze(new, last) keep = Cast<to=9>(wide) y = Where(keep, x, v)"""
 
 
+@pytest.mark.parametrize(
+    ("factor", "other", "status"),
+    [(3000.0, 3000.0003, "passed"), (1.0, 1.0005, "failed"), (30000.0, 30000.004, "failed")],
+    ids=["as noisy as the original", "the original is steady", "beyond any noise"],
+)
+def test_only_the_originals_own_noise_excuses_a_difference(factor, other, status):
+    pair = (unary(f"k = Constant<value_float={k}>() a = Mul(x, k) y = Sin(a)") for k in (factor, other))
+    verdict = check(*pair)
+    assert verdict.status == status and verdict.largest_difference > 2e-4
+    assert ("rounding alone" in verdict.reason) == (status == "passed")
+
+
 @pytest.mark.parametrize("path", sorted(EXPORTS.glob("*.onnx")), ids=lambda path: path.stem)
 def test_every_export_gets_several_samples_in_silence(path, capfd):
     result = check(path, path)

@@ -107,6 +107,8 @@ class Display:
         if check["status"] == "passed":
             difference = f"largest difference {check['largest_difference']:.1e}"
             self._line("verified", f"{difference} over {check['samples']} samples, on {check['where']}", "green")
+            if check["reason"]:
+                self._line("note", check["reason"])
         elif check["status"] == "skipped":
             self._line("unverified", check["reason"], "yellow")
 

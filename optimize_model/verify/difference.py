@@ -1,6 +1,6 @@
 """Compares outputs, and keeps the tally of one verification."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,11 @@ _SENTINEL = 1e30
 class Tally:
     """Raises Mismatch at the first output that differs too much."""
 
-    def __init__(self, tolerance: float, exact_labels: bool = True) -> None:
-        self._tolerance = tolerance
+    def __init__(self, tolerance: float, exact_labels: bool = True, on_average: bool = False) -> None:
+        self.tolerance = tolerance
         self._exact_labels = exact_labels
+        self._on_average = on_average
+        self._squares: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # of the errors, and of the values
         self._labels: Counter[str] = Counter()
         self._wrong_labels: Counter[str] = Counter()
         self.largest: float | None = None
@@ -44,9 +46,17 @@ class Tally:
         elif want is not None or got is not None:
             raise Mismatch(f"output {name!r} holds other items than the original's")
 
+    def worst_average(self) -> tuple[float, str]:
+        """The largest root mean square error, relative to the output's own, and that output."""
+        errors = [((wrong / (whole or 1.0)) ** 0.5, name) for name, (wrong, whole) in self._squares.items()]
+        return max(errors, default=(0.0, ""))
+
     def finish(self) -> None:
+        error, name = self.worst_average()
+        if error > self.tolerance:
+            raise Mismatch(f"output {name!r} differs by {error:.1e} on average (tolerance {self.tolerance:g})")
         for name, wrong in self._wrong_labels.items():
-            if wrong > self._tolerance * self._labels[name]:
+            if wrong > self.tolerance * self._labels[name]:
                 raise Mismatch(f"output {name!r} differs in {wrong} of {self._labels[name]} elements over all samples")
 
     def _compare_labels(self, name: str, want: np.ndarray, got: np.ndarray) -> None:
@@ -71,14 +81,16 @@ class Tally:
         if want.size:
             difference = float(np.abs(want - got).max()) / (float(np.abs(want).max()) or 1.0)
             self.largest = max(self.largest or 0.0, difference)
-            if difference > self._tolerance:
-                raise Mismatch(f"output {name!r} differs by {difference:.1e} (tolerance {self._tolerance:g})")
+            if self._on_average:
+                self._squares[name] += [np.square(part, dtype=np.float64).mean() for part in (want - got, want)]
+            elif difference > self.tolerance:
+                raise Mismatch(f"output {name!r} differs by {difference:.1e} (tolerance {self.tolerance:g})")
 
     def _same_extremes(self, want: np.ndarray, got: np.ndarray) -> bool:
         if not self._exact_labels:  # In float16 the lowest value is far smaller.
             return bool((np.sign(want) * got > 1e4).all())
         with np.errstate(all="ignore"):
-            return bool(np.isclose(got, want, rtol=self._tolerance, atol=0).all())
+            return bool(np.isclose(got, want, rtol=self.tolerance, atol=0).all())
 
 
 def _widened(array: np.ndarray) -> np.ndarray:

@@ -1,7 +1,9 @@
 """Records the original's outputs once, and checks candidates against them with one model in memory at a time."""
 
+import contextlib
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +20,8 @@ from optimize_model.verify.runtime import Outputs, Refused, RuntimeMissing, Sess
 from optimize_model.verify.user_inputs import read_arrays, run_user_sample
 
 _REPEATS = 3
+# Two draws of rounding noise can be this many times apart; but no noise excuses a difference above the second figure.
+_NOISE_MARGIN, _MOST_NOISE = 10, 2e-3
 _FLOAT16 = ("tensor(float)", "tensor(float16)")
 _INT32 = ("tensor(int64)", "tensor(int32)")
 
@@ -46,6 +50,7 @@ class _Random:
 class Reference:
     """The samples that the original accepts, and its outputs for them."""
 
+    original: Path | onnx.ModelProto
     signature: Signature
     comparison: Comparison
     target: str
@@ -55,6 +60,8 @@ class Reference:
     _inputs: dict[str, tuple[str, list[Any]]] | None = None
     _outputs: dict[str, str] = field(default_factory=dict)
     _layouts: dict[str, Layout] = field(default_factory=dict)
+    _noise: dict[str, float] = field(default_factory=dict)
+    """For each sample's label, how far rounding alone moves the original. Measured only when it could matter."""
 
     @classmethod
     def record(
@@ -70,9 +77,11 @@ class Reference:
         try:
             session = Session(original, target)
         except RuntimeMissing as missing:
-            return cls(signature, comparison, target, obstacle=str(missing))
+            return cls(original, signature, comparison, target, obstacle=str(missing))
         except Refused as refusal:
-            return cls(signature, comparison, target, obstacle=f"ONNX Runtime does not load the original: {refusal}")
+            return cls(
+                original, signature, comparison, target, obstacle=f"ONNX Runtime does not load the original: {refusal}"
+            )
         own = [run_user_sample(user_inputs, arrays, session)] if user_inputs else []
         generated, obstacle = accepted_runs(session, signature, comparison)
         layouts = (
@@ -80,17 +89,43 @@ class Reference:
         )
         if signature.random:  # Apart, since the user's sample may turn the noise off.
             generated, own = _mark_random(session, generated), _mark_random(session, own)
-        return cls(signature, comparison, target, generated + own, obstacle, session.inputs, session.outputs, layouts)
+        interface = session.inputs, session.outputs
+        return cls(original, signature, comparison, target, generated + own, obstacle, *interface, layouts)
+
+    @property
+    def _tolerance(self) -> float:
+        return max(TOLERANCES[self.signature.precision], self.comparison.tolerance or 0)
 
     def check(self, candidate: Path | onnx.ModelProto) -> Verification:
+        verdict = self._check(candidate)
+        if not self._noise and self._tolerance < (verdict.largest_difference or 0) <= _MOST_NOISE:
+            self._measure_noise()
+            verdict = self._check(candidate)
+        if self._noise and verdict.status == "passed" and (verdict.largest_difference or 0) > self._tolerance:
+            noise = max(self._noise.values())
+            return replace(verdict, reason=f"rounding alone moves the original's outputs by up to {noise:.1e}")
+        return verdict
+
+    def _measure_noise(self) -> None:
+        """A deep model magnifies rounding on some inputs. This runs it with other kernels and the last bits changed."""
+        samples = [sample for sample, _ in self.runs]
+        self._noise = {sample.label: 0.0 for sample in samples}
+        with contextlib.suppress(Refused, Mismatch):  # Without a figure, the tolerance stands.
+            outcomes = Session(self.original, self.target, optimized=False).replay(map(_nudged, samples))
+            for (sample, expected), (_, actual) in zip(self.runs, outcomes):
+                if isinstance(actual, Refused):
+                    raise actual
+                self._compare(sample, expected, actual, tally := Tally(math.inf, exact_labels=False))
+                self._noise[sample.label] = tally.largest or 0.0
+
+    def _check(self, candidate: Path | onnx.ModelProto) -> Verification:
         if self._inputs is None:
             return Verification("unverified", self.obstacle)
         try:
             session = Session(candidate, self.target)
         except Refused as refusal:
             return Verification("failed", f"the result does not load: {refusal}")
-        lossy = self.comparison.tolerance
-        tally = Tally(max(TOLERANCES[self.signature.precision], lossy or 0), exact_labels=lossy is None)
+        tally = Tally(self._tolerance, self.comparison.tolerance is None, self.comparison.on_average)
         samples = 0
         try:
             freed = self._check_interface(session, self._inputs)
@@ -101,6 +136,8 @@ class Reference:
                 if isinstance(actual, Refused):
                     raise Mismatch(f"the result does not run on {sample.label}: {actual}")
                 samples += 1
+                noise = min(_NOISE_MARGIN * self._noise.get(sample.label, 0), _MOST_NOISE)
+                tally.tolerance = max(self._tolerance, noise)
                 self._compare(sample, expected, actual, tally)
             tally.finish()
         except Mismatch as mismatch:
@@ -108,6 +145,9 @@ class Reference:
         if not samples:
             return Verification("unverified", self.obstacle)
         doubt = self._doubt(tally)
+        if self.comparison.on_average and not doubt:
+            average = f"the outputs move by up to {tally.worst_average()[0]:.1e} on average"
+            return Verification("passed", average, samples, tally.largest, session.where)
         return Verification("unverified" if doubt else "passed", doubt, samples, tally.largest, session.where)
 
     def _check_interface(self, session: Session, inputs: dict[str, tuple[str, list[Any]]]) -> set[Axis]:
@@ -185,6 +225,17 @@ def accepted_runs(session: Session, signature: Signature, comparison: Comparison
     if not refusals:
         return [], "the declared inputs are too large to generate; pass --sample-inputs"
     return [], f"the original accepts no generated input ({refusals[0]}); pass --sample-inputs"
+
+
+def _nudged(sample: Sample) -> Sample:
+    """Moves each float32 input to its neighbour. Whole numbers stay, since they may be flags, masks or counts."""
+
+    def nudge(value: Any) -> Any:
+        if getattr(value, "dtype", None) != np.float32:
+            return value
+        return np.where(value == np.round(value), value, np.nextafter(value, np.float32(np.inf)))
+
+    return replace(sample, feeds={name: nudge(value) for name, value in sample.feeds.items()})
 
 
 def _mark_random(session: Session, runs: list[Run]) -> list[Run]:

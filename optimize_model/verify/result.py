@@ -16,13 +16,15 @@ class Comparison:
     last_token_logits: bool = False
     """A per-token output that shrank to one position is compared with the original's last position."""
     length_multiple: int = 1
+    on_average: bool = False
+    """The tolerance bounds each output's root mean square error over all samples, and not its largest one."""
 
 
 @dataclass(frozen=True)
 class Verification:
     status: Literal["passed", "failed", "unverified", "skipped"]
     reason: str = ""
-    """One line; empty when passed."""
+    """One line. After a pass it is empty, or says why a larger difference was accepted."""
     samples: int = 0
     """The samples that both models ran."""
     largest_difference: float | None = None

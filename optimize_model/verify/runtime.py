@@ -42,10 +42,14 @@ class TimedOut(Refused):
 
 
 class Session:
-    """A loaded model, with the runtime's default optimizations."""
+    """A loaded model, with the runtime's default optimizations or with none."""
 
-    def __init__(self, model: Path | onnx.ModelProto, target: str = "cpu", *, in_file_order: bool = False) -> None:
+    def __init__(
+        self, model: Path | onnx.ModelProto, target: str = "cpu", *, in_file_order: bool = False, optimized: bool = True
+    ) -> None:
         options = _options()
+        if not optimized:
+            options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
         if in_file_order:  # Otherwise a side branch runs last, and all that it reads stays in memory until then.
             options.execution_order = _runtime().ExecutionOrder.PRIORITY_BASED
         self.on_gpu = target == "cuda" and has_gpu()

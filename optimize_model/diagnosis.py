@@ -17,8 +17,28 @@ def verify_and_explain(job: Job, candidate: Path, steps: list[Step], destination
     job.progress("verifying")
     comparison = tradeoffs.comparison(job.options)
     reference = Reference.record(job.source, job.signature, comparison, user_inputs=job.samples, target=job.target)
+    if job.options.quantize:
+        return _check_quantized(job, candidate, reference, destination)
+    return _check(job, candidate, steps, reference, destination)
+
+
+def _check_quantized(job: Job, candidate: Path, reference: Reference, destination: Path | None) -> Verification:
+    """The noise of int8 would hide a faulty fusion, so the same rewrites are first checked in full precision."""
+    exact = replace(job, options=replace(job.options, quantize=None, float16=False, float16_io=False))
+    rewritten = replace(exact, progress=lambda title: None).rewrite(load_model(job.source))
+    strict = replace(reference, comparison=tradeoffs.comparison(exact.options))
+    with stage(rewritten.model, destination) as staged:
+        verdict = _check(exact, staged.path, rewritten.steps, strict, destination)
+    if verdict.status != "failed" and (verdict := reference.check(candidate)).status == "failed":
+        return replace(verdict, reason=f"{verdict.reason}; in full precision it is right, so try without --quantize")
+    return verdict
+
+
+def _check(
+    job: Job, candidate: Path, steps: list[Step], reference: Reference, destination: Path | None
+) -> Verification:
     verdict = reference.check(candidate)
-    if verdict.status != "failed":
+    if verdict.status != "failed" or job.with_more_float32(verdict):
         return verdict
     job.progress("looking for the rewrite that breaks the model")
     return replace(verdict, reason=f"{verdict.reason}; {_cause(job, steps, reference, destination)}")

@@ -24,6 +24,8 @@ from .models.signature import Signature, read_signature
 from .result import Result, Statistics
 from .storage import load_model, stored_size
 from .targets.kernels import TARGETS
+from .targets.precision import SENSITIVE
+from .verify import Verification
 from .verify.runtime import newest_opset
 from .verify.sampling import sampled_outputs
 from .verify.timing import NotTimed, benchmark
@@ -56,6 +58,7 @@ class Job:
     progress: Callable[[str], object]
     signature: Signature
     before: Statistics
+    caution: int = 0  # how many of the groups in `SENSITIVE` stay float32
 
     @classmethod
     def load(
@@ -104,10 +107,19 @@ class Job:
                 progress=self.progress,
                 step_limit=step_limit,
                 sampler=lambda probed: sampled_outputs(probed, self.signature, comparison, self.target, self.samples),
+                caution=self.caution,
             )
         rewritten.model.metadata_props["optimize_model.version"] = __version__
         rewritten.model.metadata_props["optimize_model.target"] = self.target
         return rewritten
+
+    def with_more_float32(self, verdict: Verification) -> Job | None:
+        """The job to try next, if float16 alone cost most of its tolerance: other inputs may cost more."""
+        tolerance = tradeoffs.comparison(FusionOptions(float16=True)).tolerance or 0
+        if tradeoffs.comparison(self.options).tolerance != tolerance or self.caution == len(SENSITIVE):
+            return None
+        inexact = (verdict.largest_difference or 0) > tolerance * 2 / 3
+        return replace(self, caution=self.caution + 1) if inexact else None
 
     def time(self, candidate: Path, result: Result) -> None:
         self.progress("timing")

@@ -1,5 +1,6 @@
 """Load, rewrite, write under a hidden name, verify, and only then give the result its name."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from .errors import NotFusedError, VerificationError
 from .job import Job
 from .models.options import FusionOptions
 from .result import Result
-from .storage import check_writable, stage
+from .storage import check_writable, load_model, stage
 
 
 def optimize(
@@ -44,12 +45,18 @@ def optimize(
     job.check_opset(will_run=verify)
     if destination:
         check_writable(destination)
-    rewritten = job.rewrite(model)
-    progress("writing")
-    with stage(rewritten.model, destination, external_data=external_data) as staged:
-        result = job.describe(rewritten, staged.size, num_heads, hidden_size)
-        if verify:
-            result.verification = verify_and_explain(job, staged.path, rewritten.steps, destination)
+    with contextlib.ExitStack() as files:
+        while True:
+            rewritten = job.rewrite(model)
+            progress("writing")
+            staged = files.enter_context(stage(rewritten.model, destination, external_data=external_data))
+            result = job.describe(rewritten, staged.size, num_heads, hidden_size)
+            if verify:
+                result.verification = verify_and_explain(job, staged.path, rewritten.steps, destination)
+            if (retry := job.with_more_float32(result.verification)) is None:
+                break
+            files.close()
+            job, model = retry, load_model(job.source)
         if benchmark and result.verification.status != "failed":
             job.time(staged.path, result)
         result.seconds = time.perf_counter() - started

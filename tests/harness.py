@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,9 @@ from optimize_model.models.options import FusionOptions
 from optimize_model.models.rewriting import rewrite_model
 from optimize_model.models.signature import read_signature
 from optimize_model.storage import load_model, stage
+from optimize_model.tradeoffs import comparison
+from optimize_model.verify import verify
+from optimize_model.verify.sampling import sampled_outputs
 
 EXPORTS = Path(__file__).parent / "exports"
 SIZES = ({"B": 1, "S": 1, "P": 4}, {"B": 3, "S": 7, "P": 0}, {"B": 2, "S": 5, "P": 3})
@@ -89,11 +93,21 @@ class Optimized:
 def rewritten(source, target="cpu", **options):
     """Optimizes a model or a path without running it. A rule that crashes or does not settle fails the test."""
     model = load_model(source)
-    result = rewrite_model(model, read_signature(model), FusionOptions(**options), target, strict=True)
+    signature, chosen = read_signature(model), FusionOptions(**options)
+    sampler = partial(sampled_outputs, signature=signature, comparison=comparison(chosen), target=target)
+    result = rewrite_model(model, signature, chosen, target, strict=True, sampler=sampler)
     with stage(result.model, None) as staged:
         proto = staged.to_proto()
     onnx.checker.check_model(proto, full_check=True)
     return Optimized(proto, result.blocks, Counter(step.rule for step in result.steps), result.notes)
+
+
+def verified(source, target="cuda", **options):
+    """Optimizes, and checks the result as the command does: for models that the CPU cannot load, or lossy flags."""
+    result, signature = rewritten(source, target, **options), read_signature(load_model(source))
+    check = verify(source, result.model, signature, comparison(FusionOptions(**options)), target=target)
+    assert check.status == "passed", check.reason
+    return result
 
 
 def assert_same(before, after, feeds, tolerance=1e-5):

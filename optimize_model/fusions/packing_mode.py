@@ -63,8 +63,9 @@ def _restore(g: Builder, packing: Packing, tokens: ir.Value) -> ir.Value:
 @rules.on(*ROW_WISE, name=NAME)
 def skip_padding_on_cuda(g: Builder, node: ir.Node) -> Replacement | None:
     """Padded positions that cannot reach an output are left out of products, norms and activations."""
-    packing = packing_of(node)
-    return packing and on_tokens(g, node, partial(_pack, g, packing), partial(_restore, g, packing))
+    if (packing := packing_of(node)) is None:
+        return None
+    return on_tokens(g, node, partial(_pack, g, packing), partial(_restore, g, packing))
 
 
 @rules.on("core.Attention", name=NAME)

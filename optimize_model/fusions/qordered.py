@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from ..errors import OptionError
 from ..graph import facts
-from ..graph.builder import Builder
+from ..graph.builder import Builder, Operand
 from ..graph.driver import rewrite
 from ..graph.nodes import (
     Refusal,
@@ -44,6 +44,7 @@ layers = RuleSet()
 
 _INT8 = ir.DataType.INT8
 _COLUMN_MAJOR, _ROW_MAJOR = 0, 1
+_TRIED = "ends an int8 attention"  # a key of a node's metadata
 _ALIGNMENT = 4  # of the sides of an int8 product
 
 
@@ -64,7 +65,7 @@ def fuse_qordered(program: Program) -> None:
     if program.target != "cuda":
         raise OptionError(f"the QOrdered operators have no kernels for {program.target}; pass --target cuda")
     rewrite(program, attention)
-    left = [node.meta["refusal"] for node in program.graph.all_nodes() if "weighs int8" in node.meta]
+    left = [node.meta.get("refusal", "it is malformed") for node in program.graph.all_nodes() if _TRIED in node.meta]
     program.notes += [f"an attention block is no QOrderedAttention: {reason}" for reason in dict.fromkeys(left)]
     rewrite(program, RuleSet(CANONICAL, layers))
     if not any(op(node).startswith("ms.QOrdered") for node in program.graph.all_nodes()):
@@ -108,7 +109,8 @@ def _linear(g: Builder, value: ir.Value) -> _Linear:
     need(facts.rank(x) in (2, 3) and facts.rank(weight) == 2, f"{describe(product)} has too many axes")
     if "column-major" not in weight.meta:  # layers that share a weight go on sharing it
         weight.meta["column-major"] = _column_major(g, weight)
-    return _Linear(_quantized(x), *weight.meta["column-major"], bias and g.constant(_numbers(bias)))
+    stored, scales = weight.meta["column-major"]
+    return _Linear(_quantized(x), stored, scales, bias and g.constant(_numbers(bias)))
 
 
 def _column_major(g: Builder, weight: ir.Value) -> tuple[ir.Value, np.ndarray]:
@@ -173,7 +175,7 @@ def qordered_layer(g: Builder, node: ir.Node) -> Replacement | None:
 
 
 def _product(g: Builder, layer: ir.Node, scale: np.float32) -> ir.Value:
-    value, residual = layer.outputs[0], []
+    value, residual = layer.outputs[0], list[Operand]()
     for term, other in both_orders(layer) if op(layer) == "Add" else ():
         if (
             producer(other, "DequantizeLinear")
@@ -231,7 +233,7 @@ def qordered_attention(g: Builder, node: ir.Node) -> Replacement | None:
     softmax = weighing and producer(_rounded_from(operands(weighing)[0]), "Softmax")
     if softmax is None:
         return None
-    node.meta["weighs int8"] = True
+    node.meta[_TRIED] = True
     block = _Unrounded(g)
     block.rebuilt(outer.source)
     need(len(block.products) == 2, "its scores are no product of queries and keys")
@@ -239,9 +241,8 @@ def qordered_attention(g: Builder, node: ir.Node) -> Replacement | None:
     product = weighed.producer()
     assert product is not None
     attended = (fuse_attention(g, product) or {}).get(weighed)  # type: ignore[union-attr]
-    inner = attended and read_view(attended, g.sizes)[0]
-    core = inner and producer(inner.source, "core.Attention")
-    if inner is None or core is None:
+    inner = None if attended is None else read_view(attended, g.sizes)[0]
+    if inner is None or (core := producer(inner.source, "core.Attention")) is None:
         raise Refusal("it is no plain attention")
     fused = _attention(g, core, block, scores, operands(product)[0], np.float32(_scale(node)))
     return build(g, View(build(g, View(fused, inner.axes)), outer.axes))
@@ -261,7 +262,7 @@ def _attention(
         "it is no self-attention",
     )
     present = g.expand(g.constant(1, ir.DataType.INT32), facts.shape(q.x.data)[:2])
-    inputs = [
+    inputs: list[Operand] = [
         q.x.data,
         np.float32(q.x.scale),
         *(block.scale_of(part, "queries, keys and values") for part in parts),

@@ -18,7 +18,7 @@ from .scope import Scope, key_of
 from .sizes import Sizes
 
 # A list or tuple of integers stands for an int64 constant, and None for an omitted input.
-Operand: TypeAlias = ir.Value | np.ndarray | Sequence[int] | None
+Operand: TypeAlias = ir.Value | np.ndarray | np.generic | Sequence[int] | None
 
 
 class Builder:

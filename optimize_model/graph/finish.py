@@ -86,10 +86,10 @@ def _annotate(value: ir.Value) -> None:
     known = fact(value)
     if known.dtype is not None:
         value.type = ir.TensorType(known.dtype)
-        value.shape = None if known.shape is None else ir.Shape([_spell(dim) for dim in known.shape])
+        value.shape = None if known.shape is None else ir.Shape([spell(dim) for dim in known.shape])
 
 
-def _spell(dim: Dim) -> int | str | None:
+def spell(dim: Dim) -> int | str | None:
     if isinstance(dim, int):
         return dim
     atom = as_atom(dim)

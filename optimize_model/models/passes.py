@@ -37,11 +37,11 @@ from ..graph.rule import Rule, RuleSet
 from ..rules import CANONICAL, FINAL, indexing, products
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
-from ..targets import channels_last, dynamic_axes, float16, input_types, kernels, quantize, quantized_norms
+from ..targets import channels_last, dynamic_axes, float16, input_types, kernels, quantize, quantized_fusions
 from ..targets import rotary as rotary_kernels
 from ..targets.ranges import Sampler
 from .options import FusionOptions
-from .signature import Axis, Role, Signature
+from .signature import Axis, Kind, Role, Signature
 
 # These give the readers one spelling. They stop after attention, so that the last pass may undo them.
 PREPARATION = RuleSet(indexing.rules, products.rules)
@@ -79,7 +79,9 @@ def _admit(g: Builder, node: ir.Node) -> None:
                 rule.rewrite(g, node)
 
 
-def passes(options: FusionOptions, target: str, signature: Signature, sampler: Sampler | None = None) -> list[Pass]:
+def passes(
+    options: FusionOptions, target: str, signature: Signature, sampler: Sampler | None = None, caution: int = 0
+) -> list[Pass]:
     # Order: dynamic axes; simplify; norms; attention; savings; float16; lowering; quantize; runtime fusions; tidy.
     stages = [Pass("simplifying", PREPARATION)]
     if options.dynamic_axes:
@@ -101,7 +103,7 @@ def passes(options: FusionOptions, target: str, signature: Signature, sampler: S
     if options.float16 or options.float16_io:
         caches, is_half = signature.presents if options.float16_io else None, signature.precision in HALF_TYPES
         convert = partial(float16.to_float16, lowering=LOWERING, sampler=sampler, caches=caches, is_half=is_half)
-        stages.append(Pass("converting to float16", RuleSet(), convert))
+        stages.append(Pass("converting to float16", RuleSet(), partial(convert, caution=caution)))
     if target == "cuda" and options.remove_padding:
         stages.append(Pass("removing padding", packing_mode.rules, packing_mode.plan))
     stages.append(Pass(f"lowering for {target}", LOWERING))
@@ -109,9 +111,10 @@ def passes(options: FusionOptions, target: str, signature: Signature, sampler: S
         stages.append(Pass("putting channels last", action=channels_last.keep_channels_last))
     if options.quantize:  # before the next fusions, which would take the embedding table and the biases as floats
         ids = [spec.name for spec in signature.with_role(Role.IDS)]
-        stages.append(Pass("quantizing", action=partial(quantize.quantize, causal=signature.causal, ids=ids)))
+        causal = signature.causal and signature.kind not in (Kind.IMAGE, Kind.LATENT, Kind.AUDIO)
+        stages.append(Pass("quantizing", action=partial(quantize.quantize, causal=causal, ids=ids)))
     if target == "cpu":
-        stages.append(Pass("choosing the norms", action=quantized_norms.keep_norms_plain))
+        stages.append(Pass("fusing around integer products", action=quantized_fusions.fuse_around_integers))
     stages.append(Pass("fusing residuals and biases", RUNTIME_FUSIONS))
     if target == "cuda":
         stages.append(Pass("fusing for CUDA", CUDA_FUSIONS))
@@ -147,5 +150,5 @@ def all_rules() -> list[Rule]:
     """Every rule that `--disable` accepts, once for each name."""
     every = RuleSet(CANONICAL, NORMS_AND_ACTIVATIONS, ATTENTION, SAVINGS, LOWERING, RUNTIME_FUSIONS, FINAL)
     every = RuleSet(every, padding.rules, channels_last.rules, CUDA_FUSIONS, qordered.layers)
-    every = RuleSet(every, quantized_norms.rules)
+    every = RuleSet(every, quantized_fusions.rules)
     return list({rule.name: rule for rule in every if not rule.required}.values())

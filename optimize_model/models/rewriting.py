@@ -34,6 +34,7 @@ def rewrite_model(
     step_limit: int | None = None,
     strict: bool = False,
     sampler: Sampler | None = None,
+    caution: int = 0,
 ) -> Rewritten:
     """Consumes `model`. With `step_limit`, only that many optional rewrites are made, always the same ones."""
     program = Program(
@@ -46,7 +47,7 @@ def rewrite_model(
         strict=strict,
     )
     program.ceiling = max(program.opset, min(program.ceiling, options.opset or program.ceiling))
-    for stage in passes(options, target, signature, sampler):
+    for stage in passes(options, target, signature, sampler, caution):
         progress(stage.title)
         stage.run(program)
     blocks = count_blocks(program)

@@ -16,10 +16,11 @@ import onnx_ir as ir
 from ..errors import OptionError
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.dims import Dim, Shape, as_atom, atoms_of, is_static, product, terms_of
+from ..graph.dims import Dim, Shape, atoms_of, is_static, product, terms_of
 from ..graph.driver import rewrite
 from ..graph.evaluate import FOLDABLE, evaluate
 from ..graph.facts import fact
+from ..graph.finish import spell
 from ..graph.infer import infer
 from ..graph.nodes import Refusal, attribute, describe, need, op, operands, optional, subgraphs
 from ..graph.ops import BROADCASTING
@@ -56,14 +57,10 @@ def free_axes(program: Program, axes: Mapping[str, Mapping[int, str]]) -> None:
     for value in graph.outputs:
         dims = fact(value).shape
         unknown = None if value.shape is None else [None] * len(value.shape)
-        spelt = unknown if dims is None else [_spelt(dim) for dim in dims]
+        spelt = unknown if dims is None else [spell(dim) for dim in dims]
         value.shape = None if spelt is None else ir.Shape(spelt)
     if cap := min(walk.stretcher.caps, default=None):
         program.notes.append(f"{LENGTH} can be {cap[0]} at most: the export holds {cap[1]} for no more tokens")
-
-
-def _spelt(dim: Dim) -> int | str | None:
-    return dim if isinstance(dim, int) else (atom := as_atom(dim)) and (atom.name or None)
 
 
 class _Walk:
@@ -75,7 +72,7 @@ class _Walk:
         self._before = before
         self._reshaping = reshaping
         self._exported = exported  # the size that each new symbol had
-        self.stretcher = Stretcher(self._g, {symbol for symbol in exported if _spelt(symbol) == LENGTH})
+        self.stretcher = Stretcher(self._g, {symbol for symbol in exported if spell(symbol) == LENGTH})
         for symbol in exported:
             self._g.sizes.learn_positive(symbol)
 

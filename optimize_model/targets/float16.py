@@ -21,6 +21,7 @@ from .precision import (
     CONTROL_FLOW,
     FLOAT32_INPUTS,
     MASKED,
+    SENSITIVE,
     Precision,
     is_float32,
     passed_on,
@@ -35,6 +36,7 @@ def to_float16(
     sampler: Sampler | None,
     caches: Mapping[str, str] | None,
     is_half: bool,
+    caution: int,
 ) -> None:
     """With `caches`, the names of inputs and of the outputs fed back into them, the interface is converted too.
 
@@ -45,15 +47,17 @@ def to_float16(
     fixed_ends = ends if caches is None else {value for value in ends if value.is_initializer()}
     named = {value.name: value for value in ends}
     pairs = {named[past]: named[present] for past, present in (caches or {}).items() if {past, present} <= set(named)}
-    precision = Precision(graph, {} if is_half else _peaks(program, lowering, sampler), pairs, fixed_ends)
+    precision = Precision(graph, {} if is_half else _peaks(program, lowering, sampler), pairs, fixed_ends, caution)
+    if caution:
+        groups = "; ".join(title for title, _ in SENSITIVE[:caution])
+        program.notes.append(f"kept in float32, as the results were too far off in float16: {groups}")
     if is_half:
         program.notes.append("the model is in half precision already, and its float32 nodes are kept")
         precision.nodes.update(graph.all_nodes())
         precision.values.update(value for node in graph.all_nodes() for group in passed_on(node) for value in group)
     elif precision.overflowing:
-        program.notes.append(
-            f"kept in float32, as float16 could overflow: {', '.join(map(describe, precision.overflowing))}"
-        )
+        names = ", ".join(dict.fromkeys(map(describe, precision.overflowing)))
+        program.notes.append(f"kept in float32, as float16 could overflow: {names}")
     if kept := [value.name for value in named.values() if value in precision.too_large - fixed_ends]:
         program.notes.append(
             f"still float32, as float16 could overflow: {', '.join(map(repr, sorted(map(str, kept))))}"
@@ -106,7 +110,9 @@ class _Conversion:
         for index, value in enumerate(node.inputs):
             if value is not None and is_float32(value):
                 if index == clamped and value in self._precision.too_large:
-                    value = self._before(node, "Max", value, self._program.constants.of_array(np.float32(MASKED)))
+                    value = self._before(
+                        node, "Max", value, self._program.constants.of_array(np.array(MASKED, np.float32))
+                    )
                 self._feed(node, index, value, F16 if half and index not in FLOAT32_INPUTS.get(op(node), ()) else F32)
         if half:
             self._halve(list(filter(is_float32, node.outputs)))

@@ -11,7 +11,7 @@ from ..graph import facts
 from ..graph.evaluate import MOVEMENT
 from ..graph.facts import fact
 from ..graph.nodes import CORE, attribute, op, optional, producer, subgraphs
-from ..graph.ops import ELEMENTWISE, REDUCTIONS
+from ..graph.ops import ELEMENTWISE, NORMS, REDUCTIONS
 from ..storage import release
 from .kernels import F16, F32, KERNELS
 from .ranges import Peaks
@@ -46,6 +46,18 @@ def is_float32(value: ir.Value | None) -> bool:
     return fact(value).dtype == F32
 
 
+def _is_residual(node: ir.Node) -> bool:
+    is_norm = op(node) in NORMS or op(node) == "core.GroupNorm"
+    return is_norm or (op(node) == "Add" and not any(map(facts.is_fixed, node.inputs)))
+
+
+# Where rounding costs the most accuracy, in the order in which they are given up: the second rules out flash attention.
+SENSITIVE: tuple[tuple[str, Callable[[ir.Node], bool]], ...] = (
+    ("residual sums and norms", _is_residual),
+    ("attention", lambda node: op(node) in ("core.Attention", "core.Rotary")),
+)
+
+
 class Precision:
     """The nodes and the passed-on values that stay float32.
 
@@ -54,7 +66,12 @@ class Precision:
     """
 
     def __init__(
-        self, graph: ir.Graph, peaks: Peaks, caches: Mapping[ir.Value, ir.Value], float32_ends: set[ir.Value]
+        self,
+        graph: ir.Graph,
+        peaks: Peaks,
+        caches: Mapping[ir.Value, ir.Value],
+        float32_ends: set[ir.Value],
+        caution: int,
     ) -> None:
         nodes = list(graph.all_nodes())
         self._ties: dict[ir.Value, set[ir.Value]] = {}
@@ -65,6 +82,7 @@ class Precision:
         measured = {item: peak for item, peak in peaks.items() if isinstance(item, ir.Value)}
 
         biases = [optional(node, BIAS_INPUT[op(node)]) for node in nodes if op(node) in BIAS_INPUT]
+        biases += [node.inputs[0] for node in nodes if op(node) == "Softmax"]
         given_masks = self._spread(biases, _computed_from) & set(graph.inputs)
         masks = self._spread([*given_masks, *(value for value in sizes if sizes[value] > LARGEST)], _masked_by)
         self.too_large = masks | self._spread((value for value in measured if measured[value] > LARGEST), _moved_to)
@@ -81,6 +99,7 @@ class Precision:
             if node not in counting and (_touches(node, self.too_large) or peaks.get(node, 0) > _LARGEST_SCORE)
         ]
         self.nodes = counting | set(self.overflowing)
+        self.nodes.update(node for _, is_sensitive in SENSITIVE[:caution] for node in filter(is_sensitive, nodes))
         for node in nodes:
             wanted_exact = _is_arithmetic(node) and not exact.isdisjoint(node.outputs)
             if wanted_exact or _needs_every_digit(node) or _touches(node, self.out_of_range) or not _has_half(node):

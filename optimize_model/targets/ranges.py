@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ..graph.driver import rewrite
 from ..graph.evaluate import MOVEMENT
-from ..graph.facts import fact
+from ..graph.facts import fact, width
 from ..graph.finish import finish
 from ..graph.nodes import CORE, attribute, describe, need, op, operands
 from ..graph.program import Program
@@ -112,7 +112,7 @@ class _ProbedCopy:
     def _score_bound(self, graph: ir.Graph, node: ir.Node) -> ir.Value:
         """No dot product exceeds the product of the two lengths."""
         bound = self._constant([abs(attribute(node, "scale"))], np.float32)
-        size = (fact(node.inputs[0]).shape or ())[-1] // attribute(node, "heads")  # type: ignore[operator]
+        size = width(operands(node)[0]) // attribute(node, "heads")
         for value in operands(node)[:2]:
             wide = self._add(graph, "Cast", self._copy(value), to=int(F32))
             heads = self._add(graph, "Reshape", wide, self._constant([-1, size]))

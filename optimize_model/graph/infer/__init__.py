@@ -13,7 +13,7 @@ from ..sizes import Sizes
 from . import compute, fused, movement  # noqa: F401  (they register their rules)
 from .call import SHAPE_RULES, Call, Inferred, infers, result_type
 from .contents import infer_contents
-from .fallback import infer_by_schema
+from .fallback import declared_type, infer_by_schema
 
 # A malformed node, like an unknown shape, costs its facts and never the run.
 _UNKNOWABLE = (Refusal, ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
@@ -53,3 +53,10 @@ def _either_branch(call: Call) -> Inferred:
             known.shape = call.filled([a if a == b else None for a, b in zip(one.shape, other.shape)], output)
         merged.append(known)
     return merged
+
+
+@infers("Loop", "Scan")
+def _body_types(call: Call) -> Inferred:
+    (body,), count = subgraphs(call.node), len(call.node.outputs)
+    results = body.outputs[len(body.outputs) - count :]
+    return [Fact(fact(result).dtype or declared_type(value)) for result, value in zip(results, call.node.outputs)]

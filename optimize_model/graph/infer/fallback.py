@@ -66,7 +66,7 @@ def _as_declared(call: Call) -> list[Fact]:
     result = []
     for output, value in enumerate(call.node.outputs):
         known = Fact(declared_type(value))
-        if known.dtype is not None and value.shape is not None and call.node.op_type not in ("Loop", "Scan"):
+        if known.dtype is not None and value.shape is not None:
             last = len(value.shape) - 1
             dims = [dim if axis == last and isinstance(dim, int) else None for axis, dim in enumerate(value.shape)]
             known.shape = call.filled(dims, output)

@@ -1,4 +1,4 @@
-"""Builds the nodes of one expansion, in spellings that hold at every opset from 13."""
+"""Builds the nodes of one expansion, in spellings that hold at every opset from 11."""
 
 import math
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ class Builder:
 
     def __call__(self, op_type: str, *operands: Operand, domain: str = "", **attributes: Any) -> ir.Value:
         """Adds a node. Python floats become float32 constants, and integers int64 ones."""
+        if op_type in ("Squeeze", "Unsqueeze") and self._opset < 13:
+            operands, attributes = operands[:1], {"axes": operands[1]}
         inputs = [v if v is None or isinstance(v, ir.Value) else self._constant(v) for v in operands]
         name = f"{self._prefix}:{len(self.nodes)}"
         self.nodes.append(ir.node(op_type, inputs, attributes, domain=domain, name=name, outputs=[ir.Value(name=name)]))

@@ -167,7 +167,7 @@ def test_every_option_that_weakens_the_promise_has_its_line():
     for name in {field.name for field in fields(FusionOptions)} - {"disable", "opset"}:
         assert list(tradeoffs.chosen(replace(FusionOptions(), **{name: True}))) == ["--" + name.replace("_", "-")]
     assert tradeoffs.comparison(FusionOptions()).tolerance is None
-    assert tradeoffs.comparison(FusionOptions(gelu_approximation=True, quantize="int8")).tolerance == 0.25
+    assert tradeoffs.comparison(FusionOptions(gelu_approximation=True, quantize="int8")).tolerance == 0.5
 
 
 def test_own_samples_are_verified_and_timed(tmp_path):

@@ -103,6 +103,10 @@ KEYS_FIRST = """
     qt = Transpose<perm=[0,1,3,2]>(q); s = MatMul(k, qt); p = Softmax<axis=2>(s); vt = Transpose<perm=[0,1,3,2]>(v)
     o = MatMul(vt, p); ot = Transpose<perm=[0,3,1,2]>(o); y = Reshape(ot, [0, 0, 32])
 """
+UNBOUND = """
+    w = MatMul(x, packed); h = Reshape(w, [0, 0, 3, 4, 8]); t = Transpose<perm=[2,0,3,1,4]>(h)
+    q = Gather(t, 0); k = Gather(t, 1); v = Gather(t, 2);
+"""
 SEQUENCE_FIRST = """
     t = Transpose<perm=[1,0,2]>(x); w = MatMul(t, packed); b = Add(w, W96); q0, k0, v0 = Split<axis=2, num_outputs=3>(b)
     q1 = Reshape(q0, [0, -1, 8]); k1 = Reshape(k0, [0, -1, 8]); v1 = Reshape(v0, [0, -1, 8])
@@ -123,8 +127,9 @@ def small(*shape):
         (PROJECTED + KEYS_FIRST, {f"small_{name}": (32, 32) for name in "qkv"}, "Attention"),
         (EINSUM, {"wq": small(32, 4, 8), "wk": small(32, 4, 8)[::-1].copy()}, "Attention Reshape"),
         (SEQUENCE_FIRST, {"packed": (32, 96)}, "Attention"),
+        (UNBOUND + DOTS + "s = Mul(dots, 0.5);" + SOFTMAX + MERGE, {"packed": (32, 96)}, "Attention"),
     ],
-    ids=["heads in the batch", "keys first", "einsum", "sequence first"],
+    ids=["heads in the batch", "keys first", "einsum", "sequence first", "transposed, then cut"],
 )
 def test_layouts_leave_no_transposes(body, weights, left):
     result = fused(graph(X, body, **weights))

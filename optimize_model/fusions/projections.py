@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.dims import exact_quotient
+from ..graph.dims import exact_quotient, product
 from ..graph.nodes import Refusal, is_used, need, op, operands
 from ..graph.ops import LAYOUT
 from ..graph.rule import Replacement, RuleSet
@@ -88,7 +88,13 @@ def pack_projections(g: Builder, node: ir.Node) -> Replacement | None:
     lengths = [len(columns[value]) for value in ordered]
     parts = g.multi("Split", len(lengths), packed, lengths, axis=-1)
     plans = {value: plan(_on_piece(pieces[value], width, part)) for value, part in zip(ordered, parts)}
-    transposes, count = map(sum, zip(*(found.cost for found in plans.values())))
-    if (transposes, count + 1) >= (sum(op(other) == "Transpose" for other in nodes), len(nodes)):
+    # Columns that are transposed, then nodes.
+    rows = product(facts.shape(packed)[:-1])
+    moved = [product(facts.shape(other.outputs[0])) for other in nodes if op(other) == "Transpose"]
+    before = sum(facts.static(exact_quotient(size, rows) or 0) for size in moved), len(nodes)
+    costs = [plans[value].cost for value in ordered]
+    after = sum(length * cost[0] for length, cost in zip(lengths, costs)), 1 + sum(cost[1] for cost in costs)
+    is_cut_late = any(op(other) in SELECTIONS and other.inputs[0] is not node.inputs[0] for other in nodes)
+    if after >= before and not (is_cut_late and after[0] == before[0]):
         return None
     return {value: found.build(g) for value, found in plans.items()}

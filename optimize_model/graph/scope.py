@@ -14,6 +14,7 @@ from .sizes import Sizes
 
 # Reading the size of their output is one node, where computing it would be several.
 _RESAMPLING = frozenset({"Conv", "ms.NhwcConv"})
+_OPAQUE = ("unknown", "broadcast")  # sizes that cannot be computed, or not so that their facts could be read again
 _PLAIN_ATTRIBUTES = (ir.AttributeType.INT, ir.AttributeType.STRING, ir.AttributeType.FLOAT)
 _LIST_ATTRIBUTES = (ir.AttributeType.INTS, ir.AttributeType.STRINGS, ir.AttributeType.FLOATS)
 
@@ -84,7 +85,7 @@ class Scope:
         for axis, dim in enumerate(fact(value).shape or ()):
             if isinstance(dim, Poly) and value.name != "":
                 atom = as_atom(dim)
-                if (any_size or (atom and atom.kind == "unknown")) and self.measure(dim) is None:
+                if (any_size or (atom and atom.kind in _OPAQUE)) and self.measure(dim) is None:
                     self._measures[dim] = (value, axis)
 
     def measure(self, dim: Dim) -> tuple[ir.Value, int] | None:

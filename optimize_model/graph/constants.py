@@ -16,10 +16,16 @@ _GLANCE = 256  # elements compared before two weights are worth hashing whole
 class Constants:
     def __init__(self) -> None:
         self._alike: dict[object, list[ir.Value]] = defaultdict(list)
+        self._small: dict[object, ir.Value] = {}
         self._hashes: dict[ir.Value, bytes] = {}
 
     def of_array(self, array: np.ndarray, name: str | None = None) -> ir.Value:
-        return self.of_tensor(ir.tensor(np.asarray(array, order="C")), name)
+        if array.size > _GLANCE or array.dtype.hasobject:
+            return self.of_tensor(ir.tensor(np.asarray(array, order="C")), name)
+        # Rules ask for the same few axes and shapes all the time, and making a tensor is slow.
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self._small:
+            self._small[key] = self.of_tensor(ir.tensor(np.array(array, order="C")), name)
+        return self._small[key]
 
     def of_tensor(self, tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
         """The constant with these elements: an existing one, or else a new one with this name."""

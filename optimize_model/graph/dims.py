@@ -50,11 +50,15 @@ class Poly:
         return isinstance(other, Poly) and self.terms == other.terms
 
     def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
         return _collect([*self.terms.items(), *terms_of(other).items()])
 
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
             return self
+        if isinstance(other, int):
+            return Poly({monomial: factor * other for monomial, factor in self.terms.items()}) if other else 0
         pairs = itertools.product(self.terms.items(), terms_of(other).items())
         return _collect((tuple(sorted(m + n)), a * b) for (m, a), (n, b) in pairs)
 
@@ -125,6 +129,12 @@ def divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
         return 0, dividend
     if divisor == 1:
         return dividend, 0
+    if dividend == divisor:
+        return 1, 0
+    if isinstance(divisor, int):
+        terms = terms_of(dividend).items()
+        whole = _collect((monomial, factor // divisor) for monomial, factor in terms if not factor % divisor)
+        return whole, _collect(term for term in terms if term[1] % divisor)
     lead, lead_factor = _leading_term(divisor)
     quotient: Dim = 0
     remainder: Dim = 0

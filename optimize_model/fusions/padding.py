@@ -137,8 +137,8 @@ def skip_padding(g: Builder, node: ir.Node) -> Replacement | None:
     return on_tokens(
         g,
         node,
-        pack=lambda value: g.Gather(g.Flatten(value, axis=2), _indices(g, packing)[0]),
-        restore=lambda tokens: g.Gather(tokens, _indices(g, packing)[1]),
+        pack=lambda value: g.Gather(g.Flatten(value, axis=2), token_indices(g, packing)[0]),
+        restore=lambda tokens: g.Gather(tokens, token_indices(g, packing)[1]),
     )
 
 
@@ -170,7 +170,7 @@ def as_packed(value: ir.Value) -> ir.Value | None:
     return node.inputs[0] if node is not None and node.meta.get(_RESTORES) else None
 
 
-def _indices(g: Builder, packing: Packing) -> tuple[ir.Value, ir.Value]:
+def token_indices(g: Builder, packing: Packing) -> tuple[ir.Value, ir.Value]:
     """The flat position of each kept token, and for each (batch, length) position its row among them."""
     batch, length = facts.shape(packing.mask)
     # A padded query, or any in a sequence without a real token, may see no real key, and then it reads the padded

@@ -87,7 +87,7 @@ def _has_many_rows(total: ir.Value) -> bool:
         return False
     if isinstance(rows, int):
         return rows * facts.static(width) >= _LARGE
-    return len(dims) == 2 and (atom := as_atom(rows)) is not None and atom.kind == "unknown"
+    return len(dims) == 2 and (atom := as_atom(rows)) is not None and atom.kind in ("unknown", "broadcast")
 
 
 def _data_and_skip(addition: ir.Node) -> tuple[ir.Value, ir.Value]:

@@ -22,6 +22,7 @@ from ..fusions import (
     padding,
     projections,
     qordered,
+    ragged,
     rotary,
     rows,
     skip_norm,
@@ -99,7 +100,9 @@ def passes(
     stages.append(Pass("removing unread work", SAVINGS, take_census))
     if target != "cuda":  # there, a size that depends on the data makes the host wait for the GPU
         plan = partial(padding.plan_packing, zero_outputs=options.remove_padding)
-        stages.append(Pass("removing unread padding", padding.rules, plan))
+        by_sequence = target == "cpu" and options.remove_padding and not (options.float16 or options.float16_io)
+        packing = RuleSet(padding.rules, ragged.rules) if by_sequence else padding.rules
+        stages.append(Pass("removing unread padding", packing, plan))
     if options.float16 or options.float16_io:
         caches, is_half = signature.presents if options.float16_io else None, signature.precision in HALF_TYPES
         convert = partial(float16.to_float16, lowering=LOWERING, sampler=sampler, caches=caches, is_half=is_half)
@@ -150,5 +153,5 @@ def all_rules() -> list[Rule]:
     """Every rule that `--disable` accepts, once for each name."""
     every = RuleSet(CANONICAL, NORMS_AND_ACTIVATIONS, ATTENTION, SAVINGS, LOWERING, RUNTIME_FUSIONS, FINAL)
     every = RuleSet(every, padding.rules, channels_last.rules, CUDA_FUSIONS, qordered.layers)
-    every = RuleSet(every, quantized_fusions.rules)
+    every = RuleSet(every, quantized_fusions.rules, ragged.rules)
     return list({rule.name: rule for rule in every if not rule.required}.values())

@@ -231,3 +231,9 @@ def test_a_crashing_rule_costs_only_its_rewrite():
 def test_a_softmax_that_is_no_attention_may_be_empty():
     body = "p = Softmax(x); m = MatMul(p, W4x4); s = Shape<end=2>(x); r = ReduceProd(s); t = Concat<axis=0>([4], r);"
     assert "Softmax" in simplified(X, f"{body} y = Reshape<allowzero=1>(m, t); y2 = Min(s, [1])").ops
+
+
+def test_a_long_chain_of_concats_is_merged_in_bounded_pieces():
+    body = ";".join(f"a{step + 1} = Concat<axis=1>(a{step}, x)" for step in range(150))
+    result = rewritten(graph("float[B,1] x, float[B,1] a0", f"{body}; y = Exp(a150)"))
+    assert result.ops == ops("Concat Concat Concat Exp")

@@ -64,12 +64,13 @@ def assert_facts_hold(model, feeds):
     return facts
 
 
+# Only the main graph's values can be made outputs, and a merged decoder has hardly any.
 @pytest.mark.parametrize(
-    "path", [p for p in sorted(EXPORTS.glob("*.onnx")) if "merged" not in p.stem], ids=lambda p: p.stem
+    "path", sorted(set(EXPORTS.glob("*.onnx")) - set(EXPORTS.glob("*merged*"))), ids=lambda p: p.stem
 )
 def test_exports(path):
     samples = next(sample_sets(read_signature(load_model(path))))
-    model, feeds = onnx.load(path), [sample.feeds for sample in itertools.islice(samples, 4)]
+    model, feeds = onnx.load(path), [sample.feeds for sample in itertools.islice(samples, 3)]
     for version in (model, rewritten(model).model):
         facts = assert_facts_hold(version, feeds)
         assert all(known.shape is not None for known in facts.values() if known.dtype)

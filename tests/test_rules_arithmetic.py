@@ -189,6 +189,8 @@ CASES = {
     "fold-into-weights": [
         fires(SIGNAL, "a = Conv(x, W3x2x1); b = Div(a, P3x1); y = Sub(b, W1x3x1)", "Conv", special=False),
         fires(X, "a = MatMul(x, W4x3); b = Add(a, W3); y = Mul(W3, b)", "MatMul Add", special=False),
+        fires("float[B,3,S] x", f"a = {NORM.format('x')}; b = Mul(a, W3x1); y = Add(b, W3x1)", "BatchNormalization"),
+        misses("float[4,3,2] x", "a, m, v = BatchNormalization<training_mode=1>(x, W3, W3, W3, P3); y = Mul(a, W3x1)"),
         misses("float[B,2,3] x", "a = Conv(x, W3x2x1); y = Mul(a, W3)"),
         misses(SIGNAL, "a = Conv(x, W3x2x1); y = Sub(W3x1, a)"),
         misses(SIGNAL, "a = Conv(x, W1x2x1); y = Mul(a, W3x1)"),

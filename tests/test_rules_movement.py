@@ -136,6 +136,17 @@ CASES = {
         misses("float[S,4] x", BOX.replace("[1], [2]", "[1], [3]")),
         misses("float[S,4] x", BOX.replace("[1], [2]", "[-1], [0]")),
     ],
+    "drop-overwritten-scatter": [
+        fires("float[4] x", "a = ScatterND(x, [[1], [3]], W2); y = ScatterND(a, [[1], [3]], W2)", "ScatterND"),
+        misses("float[4] x", "a = ScatterND(x, [[1], [3]], W2); y = ScatterND(a, [[1], [2]], W2)"),
+        misses("float[4] x", 'a = ScatterND(x, [[1], [3]], W2); y = ScatterND<reduction="add">(a, [[1], [3]], W2)'),
+    ],
+    "gather-only-position": [
+        fires(COLUMN, "y = Gather<axis=1>(x, -1)", "Squeeze"),
+        misses(COLUMN, "y = Gather<axis=0>(x, 0)"),
+        misses(COLUMN, "y = Gather<axis=1>(x, [0, 0])"),
+        misses("float[B] x", "s = Shape(x); y = Gather(s, 0)"),
+    ],
     "tile-is-expand": [
         fires(COLUMN, "y = Tile(x, [1, 3])", "Expand"),
         misses(COLUMN, "y = Tile(x, [2, 3])"),

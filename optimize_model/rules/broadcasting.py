@@ -40,7 +40,9 @@ def _readers_rejoin(value: ir.Value) -> bool:
             if following is not None and op(following) in ELEMENTWISE:
                 node = following
         ends.add(node)
-    return len(ends) == 1 and not value.is_graph_output()
+        if len(ends) > 1:
+            return False
+    return not value.is_graph_output()
 
 
 @rules.on(*ELEMENTWISE)

@@ -1,4 +1,4 @@
-"""Masks that are drawn by filling boxes, as exporters write `mask[a:b, c:d] = 1`."""
+"""ScatterND, which is how exporters write `x[a:b, c:d] = 1`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,15 @@ from .broadcasting import unexpanded
 from .operands import is_single
 
 final = RuleSet()
+
+
+@final.on("ScatterND")
+def drop_overwritten_scatter(g: Builder, node: ir.Node) -> Replacement | None:
+    """What a scatter wrote is lost when the next one writes the same positions."""
+    earlier = producer(node.inputs[0], "ScatterND")
+    if earlier is None or earlier.inputs[1] is not node.inputs[1] or attribute(node, "reduction", "none") != "none":
+        return None
+    return g.copy(node, earlier.inputs[0], *node.inputs[1:])
 
 
 def _is_drawn(g: Builder, value: ir.Value) -> bool:

@@ -14,6 +14,7 @@ from ..graph.ops import ELEMENTWISE
 from ..graph.rule import Replacement, RuleSet
 from .broadcasting import unexpanded
 from .operands import aligned, data_inputs, on_data, uniform
+from .sequences import MAX_PIECES
 
 rules = RuleSet()
 final = RuleSet()
@@ -49,7 +50,7 @@ def merge_concats(g: Builder, node: ir.Node) -> Replacement | None:
     for value in operands(node):
         inner = private_producer(value, "Concat")
         parts += operands(inner) if inner and facts.axis_of(inner, 0) == facts.axis_of(node, 0) else [value]
-    return g.copy(node, *parts) if len(parts) > len(node.inputs) else None
+    return g.copy(node, *parts) if len(node.inputs) < len(parts) <= MAX_PIECES else None
 
 
 class _Padded(NamedTuple):

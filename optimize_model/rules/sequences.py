@@ -11,7 +11,7 @@ from ..graph.rule import Replacement, RuleSet
 
 rules = RuleSet()
 
-_MAX_PIECES = 64  # a Split into more is no simpler than the sequence
+MAX_PIECES = 64  # a Split or Concat of more is no simpler, and building it piece by piece takes quadratic time
 
 
 def _elements(g: Builder, sequence: ir.Value) -> list[ir.Value]:
@@ -37,7 +37,7 @@ def _pieces(g: Builder, node: ir.Node) -> list[ir.Value]:
         size, chunk = facts.static(facts.shape(x)[axis]), 1 if split is None else facts.integers(split)[0]
         need(chunk > 0, "the pieces have no length")
         count, lengths = -(-size // chunk), g.constant([min(chunk, size - start) for start in range(0, size, chunk)])
-    need(0 < count <= _MAX_PIECES, "there are too many pieces, or none")
+    need(0 < count <= MAX_PIECES, "there are too many pieces, or none")
     need(facts.is_constant(lengths) or g.program.opset >= 13, "Split takes computed lengths from opset 13 on")
     pieces = g.multi("Split", count, x, lengths, axis=axis)
     squeezed = split is None and not attribute(node, "keepdims", 1)

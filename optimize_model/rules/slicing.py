@@ -14,6 +14,7 @@ from ..graph.nodes import Refusal, need, op, operands, optional, private_produce
 from ..graph.ops import RESHAPES
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import SELECTIONS
+from .sequences import MAX_PIECES
 
 rules = RuleSet()
 final = RuleSet()
@@ -92,6 +93,15 @@ def rejoin_pieces(g: Builder, node: ir.Node) -> Replacement | None:
     return first.source
 
 
+@final.on("Gather")
+def gather_only_position(g: Builder, node: ir.Node) -> Replacement | None:
+    """Picking the one position of an axis is a reshape, which copies nothing."""
+    piece = read_piece(g, node.outputs[0])
+    if piece is None or piece.start != 0 or facts.shape(piece.source)[piece.axis] != 1:
+        return None
+    return None if facts.known_contents(piece.source) else g.reshape(piece.source, facts.shape(node.outputs[0]))
+
+
 @final.on("Slice")
 def merge_slices(g: Builder, node: ir.Node) -> Replacement | None:
     """One Slice cuts several axes, or one axis twice."""
@@ -113,6 +123,7 @@ def split_once(g: Builder, node: ir.Node) -> Replacement | None:
     own = read_piece(g, node.outputs[0])
     if own is None or facts.known_contents(own.source) or facts.is_fixed(own.source):
         return None
+    need(len(own.source.uses()) <= MAX_PIECES, "there are too many pieces")
     siblings = {}
     for reader in own.source.consumers():
         result = reader.outputs[0]

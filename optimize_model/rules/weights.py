@@ -23,7 +23,7 @@ from .operands import aligned, need_free_rounding, need_full_precision, uniform
 final = RuleSet()
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
-_LAYERS = (*_CONVOLUTIONS, "Gemm", "MatMul")
+_LAYERS = (*_CONVOLUTIONS, "Gemm", "MatMul", "BatchNormalization")
 
 
 @final.on(*_CONVOLUTIONS, "Gemm")
@@ -79,7 +79,7 @@ def fold_into_weights(g: Builder, node: ir.Node) -> Replacement | None:
 
 def _layer_of(value: ir.Value) -> tuple[ir.Node | None, ir.Value | None]:
     """The layer that serves only this value, and its bias. That of a MatMul is an Add."""
-    if (layer := private_producer(value, *_LAYERS)) is not None:
+    if (layer := private_producer(value, *_LAYERS)) is not None and len(layer.outputs) == 1:
         return layer, optional(layer, 2)
     add = private_producer(value, "Add")
     for product, bias in both_orders(add) if add else ():
@@ -96,7 +96,7 @@ def _weight_axis(layer: ir.Node) -> int:
     """The axis of the weight that runs over the result's channels."""
     need(op(layer) != "ConvTranspose" or attribute(layer, "group", 1) == 1, "its weight is split into groups")
     need(op(layer) != "MatMul" or facts.rank(operands(layer)[1]) == 2, "its weight is no matrix")
-    return 0 if op(layer) == "Conv" or attribute(layer, "transB", 0) else 1
+    return 0 if op(layer) in ("Conv", "BatchNormalization") or attribute(layer, "transB", 0) else 1
 
 
 def _into_layer(g: Builder, x: ir.Value, axis: int, scale: np.ndarray, shift: np.ndarray) -> ir.Value | None:
@@ -108,6 +108,7 @@ def _into_layer(g: Builder, x: ir.Value, axis: int, scale: np.ndarray, shift: np
         return None  # the shift is its bias already
     need_full_precision(x)
     weight, dtype = operands(layer)[1], facts.dtype(x)
+    need(facts.dtype(weight) == dtype, "the weights have another type")
     weight_axis, channels = _weight_axis(layer), facts.static(facts.shape(x)[axis])
     need(bias is None or facts.shape(bias) == (channels,), "the bias is not one number for each channel")
     old = np.zeros(channels) if bias is None else facts.array(bias).astype(float) * attribute(layer, "beta", 1.0)
@@ -120,8 +121,11 @@ def _into_layer(g: Builder, x: ir.Value, axis: int, scale: np.ndarray, shift: np
         dims = [-1 if index == weight_axis else 1 for index in range(facts.rank(weight))]
         weight = g.Mul(weight, g.constant(scale.reshape(dims), dtype))
         weight.name = weight.name or operands(layer)[1].name
-    bias = g.constant(shift, dtype, None if bias is None else bias.name) if shift.any() else None
+    if shift.any() or op(layer) == "BatchNormalization":
+        bias = g.constant(shift, dtype, None if bias is None else bias.name)
+    else:
+        bias = None
     if op(layer) != "MatMul":
-        return g.copy(layer, layer.inputs[0], weight, bias, beta=None)
+        return g.copy(layer, layer.inputs[0], weight, bias, *layer.inputs[3:], beta=None)
     product = g.MatMul(layer.inputs[0], weight)
     return product if bias is None else g.Add(product, bias)

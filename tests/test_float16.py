@@ -1,4 +1,4 @@
-"""Conversion to float16. The CPU provider computes most of it in float32, so `assert_fits` makes it round each value."""
+"""Conversion to float16. The CPU provider computes most of it in float32, so `assert_fits` reads every value."""
 
 import sys
 
@@ -80,7 +80,7 @@ def test_exports_become_half_precision(name, target, io):
 def large_in_the_middle():
     """The weights are ordinary, so only a run shows that the gated product reaches 1e5."""
     rng = np.random.default_rng(0)
-    model = model_of(
+    return model_of(
         """g (float[B,S,16] x) => (float[B,S,16] y) {
             [first] a = MatMul(x, up)
             [gate] b = MatMul(x, gates)
@@ -95,7 +95,6 @@ def large_in_the_middle():
         gain=(16,),
         out=(16, 16),
     )
-    return model
 
 
 def test_activations_near_1e5_stay_float32_and_are_named():

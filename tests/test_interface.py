@@ -53,7 +53,7 @@ def dims(info):
         "e = Expand(W1x1x8, [{B}, {S}, 8]); c = Concat<axis = 2>(h, e); y = MatMul(c, W16x8)",
         "k = GatherND(m, pairs); u = Unsqueeze(k, [2]); y = Mul(h, u)",
         "f = Reshape(m, [-1]); k = Gather(f, flat); u = Unsqueeze(k, [2]); y = Mul(h, u)",
-        "e = Expand(W1x10, [{B}, 10]); t = GatherElements<axis = 1>(e, input_ids); u = Unsqueeze(t, [2]); y = Add(h, u)",
+        "e = Expand(W1x10, [{B}, 10]); y = GatherElements<axis = 1>(e, input_ids)",
     ],
 )
 def test_a_freed_model_equals_an_export_at_other_sizes(body, batch, length):

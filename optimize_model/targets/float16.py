@@ -62,6 +62,8 @@ def to_float16(
         program.notes.append(
             f"still float32, as float16 could overflow: {', '.join(map(repr, sorted(map(str, kept))))}"
         )
+    if program.target != "cpu" and not is_half:
+        program.notes.append("a CPU rounds fewer steps to float16 than a GPU, so a check there understates the error")
     _Conversion(program, precision).run(ends - fixed_ends - precision.too_large)
 
 

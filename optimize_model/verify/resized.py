@@ -16,9 +16,6 @@ def resized_runs(
     signature: Signature, runs: Sequence[Run], layouts: dict[str, Layout], freed: set[Axis], length_multiple: int
 ) -> Iterator[Run]:
     """Rows of a batch are independent, and a shorter sequence gives what the right-padded one gives."""
-    prompts = [run for run in runs if not run[0].fed_back]
-    if Axis.BATCH in freed and len(prompts) > 1:
-        yield from _stacked(signature, prompts, layouts)
     for sample, outputs in runs:
         sizes = axis_sizes(signature, sample.feeds)
         if sample.fed_back or sizes.get(Axis.PAST):
@@ -33,6 +30,9 @@ def resized_runs(
             length += -length % length_multiple
             if length < real.shape[1]:
                 yield _select(signature, (sample, outputs), layouts, {Axis.LENGTH, Axis.TOTAL}, list(range(length)))
+    prompts = [run for run in runs if not run[0].fed_back]
+    if Axis.BATCH in freed and len(prompts) > 1:
+        yield from _stacked(signature, prompts, layouts)
 
 
 def _stacked(signature: Signature, runs: Sequence[Run], layouts: dict[str, Layout]) -> Iterator[Run]:

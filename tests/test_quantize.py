@@ -68,6 +68,11 @@ def test_matrices_of_tokens(body, dims, decoder):
     assert not any(result.ops[name] for name in PRODUCTS)
 
 
+def test_the_shifted_windows_of_an_image_model_do_not_make_it_a_decoder():
+    result = rewritten(EXPORTS / "swin-optimum-eager-op18.onnx", quantize="int8")
+    assert result.ops["DynamicQuantizeMatMul"] and not result.ops["MatMulNBits"]
+
+
 def test_products_of_one_input_round_it_once():
     result = quantized(graph("a = MatMul(x, u) b = MatMul(x, v) y = Max(a, b)", u=(40, 24), v=(40, 24)))
     assert (result.ops["DynamicQuantizeLinear"], result.ops["MatMulIntegerToFloat"]) == (1, 2)

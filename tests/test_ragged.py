@@ -41,6 +41,10 @@ def test_only_by_flag_and_on_the_cpu(options):
     assert loops(POOLED, **options) == 0
 
 
+def test_half_precision_keeps_the_batch():
+    assert "Loop" not in rewritten(encoder(POOLED, outputs=OUTPUTS), remove_padding=True, float16=True).ops
+
+
 def test_an_export_stays_fully_fused(tmp_path):
     source, output = EXPORTS / "bert-optimum-eager-op14.onnx", tmp_path / "out.onnx"
     result = optimize(source, output, options=FusionOptions(remove_padding=True), require_fused=True)

@@ -22,9 +22,9 @@ _INTEGER_ARITHMETIC = 4  # MatMulNBits' accuracy_level; at any other the CPU exp
 _ATTENTION_SETTINGS = ("num_heads", "scale", "unidirectional", "mask_filter_value")
 _BIAS_SLOTS = {"ms.DynamicQuantizeMatMul": 4, "ms.MatMulIntegerToFloat": 6, "ms.MatMulNBits": 5}
 _DESCRIPTIONS = {
-    CHANNELS: "matrices with a scale for each column",
-    BLOCKS: f"matrices in blocks of {BLOCKS.block}",
-    ROWS: "embedding tables with a scale for each row",
+    CHANNELS: "by column",
+    BLOCKS: f"in blocks of {BLOCKS.block}",
+    ROWS: "by embedding row",
 }
 
 
@@ -41,7 +41,7 @@ def quantize(program: Program, *, causal: bool, ids: Collection[str]) -> None:
 def _notes(plan: Plan) -> list[str]:
     counts = Counter(plan.grids.values())
     done = ", ".join(f"{counts[grid]} {text}" for grid, text in _DESCRIPTIONS.items() if counts[grid])
-    notes = [f"int8: {done or 'no weight to quantize'}"]
+    notes = [f"int8 weights: {done}" if done else "int8: no weight to quantize"]
     if plan.left:
         node, reason = next(iter(plan.left.items()))
         others = f" ({len(plan.left)} products are left in all)" if len(plan.left) > 1 else ""

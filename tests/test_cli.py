@@ -109,7 +109,7 @@ def test_unusable_paths_stop_before_a_model_is_written(tmp_path, source):
     assert "create the folder" in refusal(call(source, output, "--report", tmp_path / "no" / "r.json"), 1)
     assert "would overwrite" in refusal(call(source, output, "--report", source), 2)
     assert "sample inputs" in refusal(call(source, output, "--sample-inputs", tmp_path / "none.npz"), 1)
-    assert call(source).exit_code == call().exit_code == 2
+    assert [call(*words).exit_code for words in ([], [source], [source, ""], ["", output])] == [2] * 4
     assert listing(tmp_path) == ["in.onnx"] and onnx.load(source) == small()
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import click
@@ -11,8 +10,8 @@ import click
 from ..models.options import FusionOptions
 from ..version import __version__
 from . import drop_in
+from .paths import path
 
-_PATH = click.Path(path_type=Path, readable=False)  # storage says what is wrong with a file, and the remedy
 _EPILOG = """\b
 Exit status: 0 written; 1 unreadable input or failed write; 2 wrong usage;
 3 results differ; 4 --require-fused unmet.
@@ -35,8 +34,8 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 
 
 @click.command(cls=drop_in.Command, epilog=_EPILOG, context_settings={"max_content_width": 110}, no_args_is_help=True)
-@click.argument("source", metavar="INPUT", type=_PATH, required=False)
-@click.argument("output", metavar="OUTPUT", type=_PATH, required=False)
+@click.argument("source", metavar="INPUT", type=path, required=False)
+@click.argument("output", metavar="OUTPUT", type=path, required=False)
 @click.option(
     "--type",
     "model_type",
@@ -74,12 +73,12 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 @_switch("--dynamic-axes", help="Free the batch and sequence axes of a fixed-shape export.")
 @_switch("--gemm-fast-gelu", help="Write GemmFastGelu, which has no CPU or CUDA kernel.")
 @click.option("--no-verify", "verify", flag_value=False, default=True, help="Do not compare the result with INPUT.")
-@click.option("--sample-inputs", metavar="FILE.npz", type=_PATH, help="Also compare on your own inputs.")
+@click.option("--sample-inputs", metavar="FILE.npz", type=path, help="Also compare on your own inputs.")
 @_switch("--benchmark", help="Time the model before and after.")
 @_switch("--require-fused", help="Write nothing unless the model is fully optimized.")
 @_switch("--dry-run", help="Do everything but write the model. OUTPUT may be left out.")
 @_switch("--external-data", help="Put the weights in a side file, as is done above 2 GB.")
-@click.option("--report", metavar="FILE.json", type=_PATH, help="Write the report as JSON too.")
+@click.option("--report", metavar="FILE.json", type=path, help="Write the report as JSON too.")
 @click.option("-j", "--jobs", metavar="N", type=click.IntRange(1), default=1, help="Models of a folder to do at once.")
 @_switch("-q", "--quiet", help="Print only errors and warnings.")
 @_switch("-v", "--verbose", help="Also print all operators, and how often each rule fired.")

@@ -18,8 +18,15 @@ _BLOCKS_SHOWN = 8
 
 
 class _Console(Console):
+    """A report that cannot be shown, as with `| head`, neither stops the work nor changes the exit status."""
+
+    def print(self, *objects: Any, **settings: Any) -> None:
+        try:
+            super().print(*objects, **settings)
+        except OSError:
+            self.on_broken_pipe()
+
     def on_broken_pipe(self) -> None:
-        """`| head` neither stops the work nor changes the exit status."""
         with contextlib.suppress(SystemExit):
             super().on_broken_pipe()
 

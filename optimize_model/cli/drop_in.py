@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 
-_PATH = click.Path(path_type=Path, readable=False)
+from .paths import path
 
 # Flag: the argument of ours that takes its value, and its type; None for a switch.
 _RENAMED: dict[str, tuple[str, Any]] = {
-    "input": ("source", _PATH),
-    "output": ("output", _PATH),
+    "input": ("source", path),
+    "output": ("output", path),
     "model_type": ("model_type", str),
     "num_heads": ("num_heads", int),
     "hidden_size": ("hidden_size", int),

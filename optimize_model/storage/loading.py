@@ -77,4 +77,6 @@ def _explain(error: BaseException) -> str:
         return TOO_DEEP
     first_sentence = str(error).split(". ")[0][:200]
     printable = "".join(letter if letter.isprintable() else " " for letter in first_sentence)
+    if isinstance(error, NotImplementedError):
+        return f"it uses a part of ONNX that is not supported ({printable}); export it with tensors only"
     return f"it is not a valid ONNX model ({printable}); export it again"

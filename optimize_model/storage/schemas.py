@@ -18,7 +18,8 @@ class _Schema(NamedTuple):
 
 
 def check_nodes(model: ir.Model) -> None:
-    opset = model.opset_imports.get("", 0)
+    newest = onnx.defs.onnx_opset_version()
+    opset = declared if 0 < (declared := model.opset_imports.get("", 0)) < newest else newest
     for node in model.graph.all_nodes():
         if node.domain == "" and (schema := _schema(node.op_type, opset)) and (fault := _fault(node, schema)):
             raise InputError(f"{describe(node)} {fault}; export the model again")
@@ -37,7 +38,7 @@ def _fault(node: ir.Node, schema: _Schema) -> str | None:
 
 @functools.cache
 def _schema(op_type: str, opset: int) -> _Schema | None:
-    if not 0 < opset <= onnx.defs.onnx_opset_version() or not onnx.defs.has(op_type, opset):
+    if not onnx.defs.has(op_type, opset):
         return None
     schema: Any = onnx.defs.get_schema(op_type, opset)
     single = onnx.defs.OpSchema.FormalParameterOption.Single

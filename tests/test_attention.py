@@ -214,6 +214,21 @@ def test_what_only_resembles_a_cache_stays_outside(operands):
     assert "past_key" not in result.inputs("MultiHeadAttention")
 
 
+@pytest.mark.parametrize("opset", [None, 18])
+def test_a_cache_of_narrower_values(opset):
+    operands = heads("q") + heads("k0") + heads("v0", size=6)
+    operands += "k = Concat<axis=2>(past_key, k0); v = Concat<axis=2>(past_value, v0);"
+    inputs = CACHED.format(4).replace("8] past_value", "6] past_value")
+    fused(block(DECODER_MASK, inputs=inputs, operands=operands), opset=opset)
+
+
+def test_groups_are_read_through_a_widening_cast():
+    half = "hx = Cast<to=10>(x); hk = Reshape(hx, [0, 0, 4, 8]); ht = Transpose<perm=[0,2,1,3]>(hk);"
+    half += "few = Slice(ht, [0], [2], [1]); rest = Slice(ht, [2], [4], [1]);"
+    widened = repeated("kh", "few", 2) + repeated("vh", "rest", 2) + "k = Cast<to=1>(kh); v = Cast<to=1>(vh);"
+    assert fused(block(operands=heads("q") + half + widened)).ops["Expand"] <= 1  # that of the lengths
+
+
 def test_a_projection_with_another_reader_survives():
     result = fused(block(operands=PROJECTED + "y1 = Relu(k_biased);"))
     assert result.ops["MultiHeadAttention"] == 1

@@ -18,7 +18,7 @@ from ..graph.program import Program
 from ..graph.rule import Replacement, RuleSet
 from ..rules.products import joined_projection
 from ..targets.kernels import F32, need_kernel
-from ..targets.masks import floor_of, floored
+from ..targets.masks import floor_of, floored, is_right_padded
 from .demand import KEY_MASK
 from .packed_heads import columns_by_head
 from .padding import NAME, Packing, as_packed, mark_restored, on_tokens, packing_of, plan_packing
@@ -37,6 +37,7 @@ def plan(program: Program) -> None:
 
 def _removal(g: Builder, packing: Packing, x: ir.Value) -> ir.Node:
     """The model's one RemovePadding, made for `x` if there is none yet. Each would make the host wait for the GPU."""
+    need(is_right_padded(g.program, packing.mask), "the mask is computed, so its padding may lie anywhere")
     lengths = g.ReduceSum(g.cast(packing.mask, ir.DataType.INT32), [1], keepdims=0)
     if not any(op(reader) == "ms.RemovePadding" for reader in lengths.consumers()):
         need_kernel(g.program, "ms.RemovePadding", facts.dtype(x))

@@ -16,7 +16,7 @@ from ..graph.nodes import attribute, is_private, operands, optional, producer
 from ..graph.rule import Replacement, RuleSet
 from ..rules.products import joined_biases, joined_projection, without_bias
 from .kernels import has_kernel, need_kernel
-from .masks import band, floor_of, floored
+from .masks import band, floor_of, floored, is_right_padded
 
 rules = RuleSet()
 
@@ -30,7 +30,7 @@ def lower_attention(g: Builder, node: ir.Node) -> Replacement | None:
     block = _Lowering(g, node)
     if g.program.target == "onnx":
         return block.standard()
-    if block.heads == block.kv_heads and not block.softcap and not (block.window and block.fits_grouped()):
+    if block.fits_multi_head() and not (block.window and block.fits_grouped()):
         return block.projecting() or block.multi_head()
     if block.fits_grouped():
         return block.grouped()
@@ -80,7 +80,8 @@ class _Lowering:
         """The mask and the bias of Attention and MultiHeadAttention."""
         g = self.g
         # On CUDA a (B, T) mask rules out every fused kernel, and is wrong beside a bias past 1024 keys.
-        lengths = self.on_cuda and g.program.right_padding and self.bias is None and not self.window and not self.pasts
+        alone = self.bias is None and not self.window and not self.pasts
+        lengths = self.on_cuda and alone and is_right_padded(g.program, self.key_mask)
         if self.key_mask is None or (self.on_cuda and not lengths):
             return None, self._bias(padding=True, floor=self.guarded)
         source = producer(self.key_mask, "Cast")
@@ -118,6 +119,12 @@ class _Lowering:
         inputs = (packed.x, packed.weight, offsets, mask, None, bias)
         uneven = widths if len(set(widths)) > 1 else None
         return self._zeroed([self.g.op("ms.Attention", *inputs, qkv_hidden_sizes=uneven, **self._settings(mask))])
+
+    def fits_multi_head(self) -> bool:
+        """Values may be narrower than keys only while the heads lie side by side, with no past."""
+        merged = facts.rank(self.key) == 3 and not self.pasts
+        same_size = facts.width(self.key) == facts.width(self.value)
+        return self.heads == self.kv_heads and not self.softcap and (merged or same_size)
 
     def multi_head(self) -> list[ir.Value]:
         need_kernel(self.g.program, "ms.MultiHeadAttention", self.dtype)
@@ -193,7 +200,7 @@ class _Lowering:
         return self._zeroed(outputs) if self.on_cuda else outputs  # there the bias is always floored
 
     def repeating(self) -> list[ir.Value]:
-        """For groups that no operator within the opset takes, the keys and values stay repeated."""
+        """For heads that no operator within the opset takes as they are, the cache and the repeats stay outside."""
         g, repeats = self.g, self.heads // self.kv_heads
         presents = [separated(self.g, x, self.kv_heads) for x in (self.key, self.value)]
         if self.pasts:
@@ -203,5 +210,7 @@ class _Lowering:
             batch, groups, keys, size = facts.shape(x)
             spread = g.expand(g.Unsqueeze(x, [2]), (batch, groups, repeats, keys, size))
             repeated.append(g.reshape(spread, (batch, self.heads, keys, size)))
+        if facts.width(repeated[0]) != facts.width(repeated[1]):
+            repeated = [side_by_side(g, x) for x in repeated]
         (self.key, self.value), self.new_keys, cached, self.pasts = repeated, self.keys, bool(self.pasts), []
         return self.multi_head() + (presents if cached else [])

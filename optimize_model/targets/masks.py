@@ -10,8 +10,9 @@ import onnx_ir as ir
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import Dim
-from ..graph.nodes import op, operands
+from ..graph.nodes import op, operands, optional, producer
 from ..graph.ops import LAYOUT
+from ..graph.program import Program
 
 HIDES = -1e4  # the mildest fill that exporters use for a mask
 _PICKS = LAYOUT | {"Expand", "Gather", "Slice", "Tile"}  # each element of the result is one of the first input
@@ -62,6 +63,16 @@ def floored(g: Builder, bias: ir.Value, floor: float, depth: int = _MAX_DEPTH) -
     for index in _sources(bias):
         inputs[index] = floored(g, operands(node)[index], floor, depth - 1)
     return g.copy(node, *inputs)
+
+
+def is_right_padded(program: Program, key_mask: ir.Value | None) -> bool:
+    """The user's promise is about the masks that they feed, not about one that the graph derives."""
+    while (node := producer(key_mask, "Cast", "Expand", "Slice")) is not None:
+        steps = optional(node, 4)
+        if steps is not None and facts.known_contents(steps) != [1] * facts.width(steps):
+            return False
+        key_mask = node.inputs[0]
+    return program.right_padding and key_mask in program.bits
 
 
 def band(g: Builder, queries: Dim, keys: Dim, past: Dim, window: int = 0) -> ir.Value:

@@ -33,6 +33,7 @@ class Block:
     query: View  # (rows..., size)
     key: View  # (rows..., keys, size)
     value: View  # (rows..., keys, value size)
+    dtype: ir.DataType  # the wider type of the two products: a deliberate float32 step stays
     scale: float
     softcap: float = 0.0
     adjustments: list[Adjustment] = field(default_factory=list)
@@ -44,13 +45,15 @@ class Block:
 
 
 def read_operand(g: Builder, value: ir.Value, *, scalable: bool = True) -> tuple[View, float]:
-    """A tensor as a view of the one that it rearranges or repeats, and the factor that it was scaled by."""
+    """A tensor as a view of the one that it rearranges, repeats or widens, and the factor that it was scaled by."""
     chain, factors = [value], {}
     while len(chain) <= MAX_CHAIN and (node := chain[0].producer()) is not None:
         if scalable and (found := scaled(chain[0])) is not None:
             source, factors[chain[0]] = found
         elif op(node) in LAYOUT or op(node) == "Expand":
             source = operands(node)[0]
+        elif op(node) == "Cast" and _widens(node):
+            source, factors[chain[0]] = operands(node)[0], 1.0
         else:
             break
         if facts.fact(source).shape is None:
@@ -65,6 +68,10 @@ def read_operand(g: Builder, value: ir.Value, *, scalable: bool = True) -> tuple
         else:
             view, scale = View.of(step), 1.0
     return view, scale
+
+
+def _widens(cast: ir.Node) -> bool:
+    return facts.fact(cast.inputs[0]).dtype in facts.HALF_TYPES and facts.dtype(cast.outputs[0]) == ir.DataType.FLOAT
 
 
 def reshaped(view: View, dims: Sequence[Dim]) -> View:

@@ -150,7 +150,9 @@ class _Reader:
                     moved.append(view.with_axes([*end.axes, *view.axes[len(rows) :]]))
             if len(moved) == 2:
                 need(not facts.is_fixed(key.source), "its keys are weights")
-                return Block(moved[0], moved[1], values, left_scale * right_scale)
+                ends = (self.links[0].operand, self.links[-1].result)
+                dtype = max(map(facts.dtype, ends), key=lambda dtype: dtype.itemsize)
+                return Block(moved[0], moved[1], values, dtype, left_scale * right_scale)
         raise Refusal("the values are not summed over the keys")
 
     def _term(self, value: ir.Value, index: int) -> View:
@@ -251,7 +253,7 @@ def fuse_attention(g: Builder, node: ir.Node) -> Replacement | None:
                 except Refusal as reason:
                     refusal = refusal or reason
                     continue
-                attended, presents = write(g, block)
+                attended, presents = write(g, block, facts.dtype(weights))
                 return {node.outputs[0]: build(g, _swapped(attended) if transposed else attended), **presents}
         except Refusal as reason:
             raise refusal or reason from None

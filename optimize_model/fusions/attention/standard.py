@@ -41,7 +41,7 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
         for view in (k, read_operand(g, value, scalable=False)[0])
     )
     scale = attribute(node, "scale", facts.static(size) ** -0.5) * q_scale * k_scale
-    block = Block(reshaped(q, (*rows, size)), k, v, scale, softcap, guarded=True)
+    block = Block(reshaped(q, (*rows, size)), k, v, facts.dtype(query), scale, softcap, guarded=True)
     masks = [optional(node, 3)]
     if attribute(node, "is_causal", 0):
         masks.append(band(g, length, keys, 0 if pasts[0] is None else facts.shape(pasts[0])[2]))
@@ -51,7 +51,7 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
         view = broadcast(g, read_operand(g, mask, scalable=False)[0], (batch, heads, length, keys))
         kind = "Add" if facts.is_float(mask) else "keep"
         block.adjustments.append(Adjustment(kind, reshaped(view, (*rows, keys)), -math.inf))
-    attended, presents = write(g, block)
+    attended, presents = write(g, block, block.dtype)
     by_head = reshaped(attended, (batch, heads, length, attended.shape[-1]))
     result = reshaped(by_head.transposed([0, 2, 1, 3]), facts.shape(node.outputs[0])) if merged else by_head
     outputs = [build(g, result), presents.get(key, key), presents.get(value, value)]

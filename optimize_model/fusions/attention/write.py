@@ -30,20 +30,18 @@ class _Cache(NamedTuple):
     new: ir.Value
 
 
-def write(g: Builder, block: Block) -> tuple[View, dict[ir.Value, ir.Value]]:
+def write(g: Builder, block: Block, result_type: ir.DataType) -> tuple[View, dict[ir.Value, ir.Value]]:
     """The result, (rows..., value size), and what takes the place of the caches that the operator now appends to."""
     heads = read_heads(block, g.sizes)
     size, value_size = (facts.static(view.shape[-1], "the head size") for view in (block.query, block.value))
     need(block.key.shape[-1] == size, "its queries and keys may differ in size")
-    narrow = facts.dtype(block.value.source)
-    # Scores that are computed in a wider type on purpose stay in it.
-    dtype = max(facts.dtype(block.query.source), narrow, key=lambda dtype: dtype.itemsize)
+    dtype = block.dtype
     query, bias = _adjusted(g, block, heads, g.cast(build(g, heads.query(block.query)), dtype))
     batch, queries, _ = facts.shape(query)
     views = [heads.keys(block.key), heads.keys(block.value)]
     keys = views[0].shape[2]
 
-    caches = [cache for view in views if dtype == narrow and (cache := _cache(g, view, queries))]
+    caches = [cache for view in views if facts.dtype(view.source) == dtype and (cache := _cache(g, view, queries))]
     if len(caches) == 2 and caches[0].present is not caches[1].present:
         views = [
             reshaped(View.of(cache.new), (*view.shape[:2], queries, view.shape[3]))
@@ -78,7 +76,7 @@ def write(g: Builder, block: Block) -> tuple[View, dict[ir.Value, ir.Value]]:
         guarded=int(guarded and bias is not None),
     )
     replaced = {cache.present: g.reshape(new, facts.shape(cache.present)) for cache, new in zip(caches, presents)}
-    return heads.result(View.of(g.cast(result, narrow)), value_size), replaced
+    return heads.result(View.of(g.cast(result, result_type)), value_size), replaced
 
 
 def _is_in_order(view: View) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from command import BERT, small, unfusable
-from harness import EXPORTS, assert_same, feeds_for
+from harness import EXPORTS, assert_same, feeds_for, model_of, optimized
 from storage_models import listing, save
 
 import optimize_model
@@ -79,6 +79,13 @@ def test_each_family_is_detected_and_a_second_run_changes_no_byte(name, family):
     second = optimize(first.model, verify=False)
     assert (first.model_type, first.shortfalls) == (second.model_type, second.shortfalls) == (family, [])
     assert second.model.SerializeToString() == first.model.SerializeToString()
+
+
+def test_a_scaled_layer_leaves_nothing_for_a_second_run():
+    body = "p = MatMul(x, w) q = Add(p, b) r = Mul(q, scale) s = Add(x, r) y = LayerNormalization(s, gain, shift)"
+    vectors = dict.fromkeys(("b", "scale", "gain", "shift"), (8,))
+    model = model_of(f"g (float[B,S,8] x) => (float[B,S,8] y) {{ {body} }}", w=(8, 8), **vectors)
+    assert optimized(model).ops == {"MatMul": 1, "SkipLayerNormalization": 1}
 
 
 def test_wrong_hints_give_warnings_and_the_same_model():

@@ -123,7 +123,8 @@ def passes(
         stages.append(Pass("fusing for CUDA", CUDA_FUSIONS))
     if options.input_int32:
         stages.append(Pass("narrowing the inputs", action=input_types.narrow_inputs))
-    stages.append(Pass("tidying", FINAL))
+    # A scale that goes into a layer's weights leaves that layer's bias next to the Skip operator.
+    stages.append(Pass("tidying", RuleSet(FINAL, skip_norm.rules)))
     if options.gemm_fast_gelu:
         stages.append(Pass("fusing GemmFastGelu", action=gemm_fast_gelu.fuse_gemm_fast_gelu))
     stages.append(Pass("checking kernels", action=kernels.check_kernels))

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from optimize_model.models.scenarios import Padding, Scenario, fit, guesses
-from optimize_model.models.signature import Axis, Input, Role, Signature
+from .scenarios import Padding, Scenario, fit, guesses
+from .signature import Axis, Input, Role, Signature
 
 Feeds = dict[str, Any]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from optimize_model.models.signature import Axis, Kind, Role, Signature
+from .signature import Axis, Kind, Role, Signature
 
 Padding = Literal["none", "right", "left", "holes"]
 Numbers = Literal["mixed", "positive", "zero"]

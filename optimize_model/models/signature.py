@@ -6,7 +6,7 @@ from enum import StrEnum
 
 import onnx_ir as ir
 
-from optimize_model.models.usage import Usage
+from .usage import Usage
 
 
 class Kind(StrEnum):

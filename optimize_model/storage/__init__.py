@@ -1,10 +1,10 @@
 """Reads and writes model files without holding their weights in memory."""
 
-from optimize_model.storage.files import check_writable, copy_atomically, make_folder, write_atomically
-from optimize_model.storage.loading import load_model
-from optimize_model.storage.parsing import side_files, stored_size
-from optimize_model.storage.staging import Staged, stage
-from optimize_model.storage.weights import fingerprint, release
+from .files import check_writable, copy_atomically, make_folder, write_atomically
+from .loading import load_model
+from .parsing import side_files, stored_size
+from .staging import Staged, stage
+from .weights import fingerprint, release
 
 __all__ = [
     "Staged",

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from optimize_model.errors import InputError, OutputError
-from optimize_model.storage.parsing import reading
+from ..errors import InputError, OutputError
+from .parsing import reading
 
 _REMEDIES = {
     errno.ENOSPC: "free some space or choose another place",

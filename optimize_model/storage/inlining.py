@@ -9,8 +9,8 @@ from collections import Counter
 import onnx
 import onnx_ir as ir
 
-from optimize_model.errors import InputError
-from optimize_model.storage.traversal import graphs_under, subgraphs
+from ..errors import InputError
+from .traversal import graphs_under, subgraphs
 
 # A function here is the fallback for an operator that ONNX Runtime has a kernel for.
 _KEPT_DOMAIN = "com.microsoft"

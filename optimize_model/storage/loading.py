@@ -7,14 +7,14 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from optimize_model.errors import InputError
-from optimize_model.storage.inlining import inline_functions
-from optimize_model.storage.limits import MAX_NODES
-from optimize_model.storage.parsing import TOO_DEEP, Skeleton, external_entries, parse, reading
-from optimize_model.storage.schemas import check_nodes
-from optimize_model.storage.structure import TOO_MANY_NODES, check_and_sort, check_limits
-from optimize_model.storage.tensors import TensorReader
-from optimize_model.storage.traversal import replace_tensors
+from ..errors import InputError
+from .inlining import inline_functions
+from .limits import MAX_NODES
+from .parsing import TOO_DEEP, Skeleton, external_entries, parse, reading
+from .schemas import check_nodes
+from .structure import TOO_MANY_NODES, check_and_sort, check_limits
+from .tensors import TensorReader
+from .traversal import replace_tensors
 
 SOURCE_KEY = "optimize_model.source"
 """The entry of `Model.meta` that holds the path of the file that the model was read from."""

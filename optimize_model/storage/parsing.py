@@ -15,10 +15,10 @@ import onnx
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from optimize_model.errors import InputError
-from optimize_model.storage import wire
-from optimize_model.storage.limits import MAX_SUBGRAPH_DEPTH
-from optimize_model.storage.weights import MappedFile
+from ..errors import InputError
+from . import wire
+from .limits import MAX_SUBGRAPH_DEPTH
+from .weights import MappedFile
 
 MIN_MAPPED_BYTES = 4096
 LFS_POINTER = b"version https://git-lfs"

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import onnx
 import onnx_ir as ir
 
-from optimize_model.errors import InputError
-from optimize_model.storage.structure import describe
+from ..errors import InputError
+from .structure import describe
 
 
 class _Schema(NamedTuple):

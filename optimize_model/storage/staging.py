@@ -11,12 +11,12 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from optimize_model.errors import InputError
-from optimize_model.storage import limits, wire
-from optimize_model.storage.files import flush_to_disk, scratch_folder, writing
-from optimize_model.storage.loading import SOURCE_KEY
-from optimize_model.storage.parsing import side_files
-from optimize_model.storage.writing import Serialized, write_pieces
+from ..errors import InputError
+from . import limits, wire
+from .files import flush_to_disk, scratch_folder, writing
+from .loading import SOURCE_KEY
+from .parsing import side_files
+from .writing import Serialized, write_pieces
 
 
 @contextlib.contextmanager

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from optimize_model.errors import InputError
-from optimize_model.storage import limits
-from optimize_model.storage.parsing import TOO_DEEP
-from optimize_model.storage.traversal import subgraphs
+from ..errors import InputError
+from . import limits
+from .parsing import TOO_DEEP
+from .traversal import subgraphs
 
 TOO_MANY_NODES = f"it has more than {limits.MAX_NODES:,} nodes, which is the limit; export it in parts"
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from optimize_model.errors import InputError
-from optimize_model.storage.parsing import LFS_POINTER, Skeleton, side_path
-from optimize_model.storage.weights import MappedFile, Span
+from ..errors import InputError
+from .parsing import LFS_POINTER, Skeleton, side_path
+from .weights import MappedFile, Span
 
 # Some exporters write a file for each tensor, and a process may have as few as 256 descriptors.
 _MAX_PINNED_FILES = 32

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from optimize_model.errors import InputError
+from ..errors import InputError
 
 CHUNK_BYTES = 16 << 20
 # Touching one page can map its neighbours too, up to a huge page.

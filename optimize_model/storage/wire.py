@@ -7,7 +7,7 @@ from typing import TypeAlias
 import onnx
 import onnx_ir as ir
 
-from optimize_model.storage.limits import MAX_SUBGRAPH_DEPTH
+from .limits import MAX_SUBGRAPH_DEPTH
 
 Buffer: TypeAlias = bytes | mmap.mmap
 Piece: TypeAlias = bytes | ir.TensorProtocol

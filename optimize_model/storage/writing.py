@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from optimize_model.storage import wire
-from optimize_model.storage.traversal import replace_tensors
-from optimize_model.storage.weights import stream
+from . import wire
+from .traversal import replace_tensors
+from .weights import stream
 
 # Smaller tensors stay in the graph, where shape inference can read them.
 MIN_WEIGHT_BYTES = 1024

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from optimize_model.verify.result import Mismatch
+from .result import Mismatch
 
 # A change in the last bit of a dynamically quantized model's weights already moves its outputs by 6e-2.
 TOLERANCES = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 8e-2, ir.DataType.INT8: 0.15}

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from optimize_model.models.samples import Feeds
-from optimize_model.models.signature import Axis, Input, Role, Signature
-from optimize_model.verify.runtime import Outputs
+from ..models.samples import Feeds
+from ..models.signature import Axis, Input, Role, Signature
+from .runtime import Outputs
 
 # A comparison may spell a window of w keys with any constant from w - 1 to w + 1.
 _WINDOW_SLACK = 2

@@ -10,14 +10,14 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
-from optimize_model.models.samples import Sample, sample_sets
-from optimize_model.models.signature import Axis, Signature
-from optimize_model.verify.difference import TOLERANCES, Tally
-from optimize_model.verify.positions import Layout, covered, read_layouts
-from optimize_model.verify.resized import Run, resized_runs
-from optimize_model.verify.result import Comparison, Mismatch, Verification
-from optimize_model.verify.runtime import Outputs, Refused, RuntimeMissing, Session, TimedOut
-from optimize_model.verify.user_inputs import read_arrays, run_user_sample
+from ..models.samples import Sample, sample_sets
+from ..models.signature import Axis, Signature
+from .difference import TOLERANCES, Tally
+from .positions import Layout, covered, read_layouts
+from .resized import Run, resized_runs
+from .result import Comparison, Mismatch, Verification
+from .runtime import Outputs, Refused, RuntimeMissing, Session, TimedOut
+from .user_inputs import read_arrays, run_user_sample
 
 _REPEATS = 3
 # Two draws of rounding noise can be this many times apart; but no noise excuses a difference above the second figure.

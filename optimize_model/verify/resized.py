@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from optimize_model.models.samples import Sample
-from optimize_model.models.signature import Axis, Signature
-from optimize_model.verify.positions import Layout, axis_sizes, real_tokens
-from optimize_model.verify.runtime import Outputs
+from ..models.samples import Sample
+from ..models.signature import Axis, Signature
+from .positions import Layout, axis_sizes, real_tokens
+from .runtime import Outputs
 
 Run = tuple[Sample, Outputs]
 

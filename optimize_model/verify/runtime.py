@@ -14,10 +14,10 @@ import onnx
 import onnx.parser
 import onnx_ir as ir
 
-from optimize_model.errors import InputError
-from optimize_model.models.samples import Feeds, Sample
-from optimize_model.storage import load_model, stage
-from optimize_model.verify.expansions import KernelLimit, expand
+from ..errors import InputError
+from ..models.samples import Feeds, Sample
+from ..storage import load_model, stage
+from .expansions import KernelLimit, expand
 
 Outputs = dict[str, Any]
 

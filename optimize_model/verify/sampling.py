@@ -4,13 +4,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from optimize_model.graph.nodes import Refusal
-from optimize_model.models.signature import Signature
-from optimize_model.storage import stage
-from optimize_model.verify.reference import accepted_runs
-from optimize_model.verify.result import Comparison
-from optimize_model.verify.runtime import Outputs, Refused, RuntimeMissing, Session
-from optimize_model.verify.user_inputs import read_arrays, run_user_sample
+from ..graph.nodes import Refusal
+from ..models.signature import Signature
+from ..storage import stage
+from .reference import accepted_runs
+from .result import Comparison
+from .runtime import Outputs, Refused, RuntimeMissing, Session
+from .user_inputs import read_arrays, run_user_sample
 
 
 def sampled_outputs(

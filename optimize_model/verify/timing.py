@@ -7,14 +7,14 @@ from pathlib import Path
 
 import onnx
 
-from optimize_model.errors import OptimizeError
-from optimize_model.models.samples import Feeds, Sample, draw
-from optimize_model.models.scenarios import Scenario, fit
-from optimize_model.models.signature import Role, Signature
-from optimize_model.verify.reference import accepted_runs
-from optimize_model.verify.result import Comparison
-from optimize_model.verify.runtime import Refused, RuntimeMissing, Session, has_gpu
-from optimize_model.verify.user_inputs import read_arrays, run_user_sample
+from ..errors import OptimizeError
+from ..models.samples import Feeds, Sample, draw
+from ..models.scenarios import Scenario, fit
+from ..models.signature import Role, Signature
+from .reference import accepted_runs
+from .result import Comparison
+from .runtime import Refused, RuntimeMissing, Session, has_gpu
+from .user_inputs import read_arrays, run_user_sample
 
 _TOKENS = 128
 _SECONDS = 3.0

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from optimize_model.errors import InputError
-from optimize_model.models.samples import Feeds, Sample
-from optimize_model.verify.runtime import Outputs, Refused, Session
+from ..errors import InputError
+from ..models.samples import Feeds, Sample
+from .runtime import Outputs, Refused, Session
 
 MAX_USER_INPUT_BYTES = 1 << 31
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from optimize_model.verify.expansions import attention, diffusion, quantized
-from optimize_model.verify.expansions.builder import Builder, KernelLimit
+from . import attention, diffusion, quantized
+from .builder import Builder, KernelLimit
 
 __all__ = ["EXPANSIONS", "KernelLimit", "expand"]
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import onnx_ir as ir
 
-from optimize_model.verify.expansions.builder import Builder, size
+from .builder import Builder, size
 
 _LOWEST = float(np.finfo(np.float32).min)
 _MAX_HEADS = 1024

@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from optimize_model.verify.expansions.builder import Builder, size
+from .builder import Builder, size
 
 _SPLIT_WIDTHS = (2560, 5120, 6144, 10240, 12288)
 _MAX_GROUP_WIDTH = 512

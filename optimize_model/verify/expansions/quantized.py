@@ -4,8 +4,8 @@ import math
 
 import onnx_ir as ir
 
-from optimize_model.verify.expansions.attention import masked_softmax, merged_last_axes, split_heads
-from optimize_model.verify.expansions.builder import Builder, size, stored
+from .attention import masked_softmax, merged_last_axes, split_heads
+from .builder import Builder, size, stored
 
 _COLUMN_MAJOR, _ROW_MAJOR = 0, 1
 _TILE = 16

@@ -57,6 +57,7 @@ def test_each_model_type(paths):
         ("--use_gpu --provider tensorrt", "target", "onnx"),
         ("--use_gpu --provider other", "target", "cuda"),
         ("--provider cuda", "target", "cpu"),
+        ("--use_gpu --convert_to_packing_mode", "assume_right_padding", True),
         ("--use_mask_index", "assume_right_padding", True),
         ("--use_mask_index --use_raw_attention_mask", "assume_right_padding", False),
         ("--disable gelu --disable_attention", "disable", ["attention", "gelu"]),

@@ -114,6 +114,8 @@ def translate(flags: dict[str, Any]) -> list[str]:
         flags["target"] = "onnx" if provider in ("dml", "migraphx", "tensorrt") else "cuda"
         if flags["target"] == "onnx":
             notices.append(f"--provider {provider} means --target onnx here: standard operators only")
+        elif "convert_to_packing_mode" in given:  # CUDA's packed kernels, which they write too, take nothing else
+            flags["assume_right_padding"] = True
     elif "provider" in given:
         notices.append("--provider does nothing without --use_gpu")
     return notices

@@ -78,7 +78,7 @@ def _gelu(g: Builder, x: ir.Value, form: str) -> ir.Value:
 
 @rules.on("Swish", name="gelu")
 def read_swish(g: Builder, node: ir.Node) -> Replacement | None:
-    """GELU, its tanh form, SiLU and QuickGelu are one operator each."""
+    """The standard Swish is the neutral one, so each target picks its own operator for it."""
     need_kernel(g.program, "ms.QuickGelu", facts.dtype(node.outputs[0]))
     return g.op("core.Swish", node.inputs[0], alpha=attribute(node, "alpha", 1.0))
 

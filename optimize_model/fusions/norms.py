@@ -178,7 +178,7 @@ def _is_only_scaled(value: ir.Value) -> bool:
 
 @rules.on("Mul", "Add", name="layer-norm")
 def absorb_affine(g: Builder, node: ir.Node) -> Replacement | None:
-    """Layer and RMS normalization are one operator each, with their scale and shift."""
+    """A norm takes the scale or the shift after it into its own weights."""
     for value, other in both_orders(node):
         norm = producer(value, *(NORMS if op(node) == "Mul" else ["LayerNormalization"]))
         if norm is None or not only_first_output_used(norm) or not (is_private(value) or _is_only_scaled(value)):
@@ -201,7 +201,7 @@ def absorb_affine(g: Builder, node: ir.Node) -> Replacement | None:
 
 @rules.on("Cast", name="layer-norm")
 def absorb_casts(g: Builder, node: ir.Node) -> Replacement | None:
-    """Layer and RMS normalization are one operator each, with their scale and shift."""
+    """A norm of half-precision data needs no casts to float32 around it."""
     norm, half = private_producer(node.inputs[0], *NORMS), facts.fact(node.outputs[0]).dtype
     widening = producer(norm.inputs[0], "Cast") if norm else None
     if norm is None or widening is None or half not in facts.HALF_TYPES or not only_first_output_used(norm):
@@ -220,7 +220,7 @@ def absorb_casts(g: Builder, node: ir.Node) -> Replacement | None:
 
 @rules.on("Mul", name="layer-norm")
 def scale_before_narrowing(g: Builder, node: ir.Node) -> Replacement | None:
-    """Layer and RMS normalization are one operator each, with their scale and shift."""
+    """A scale after the cast back to half precision moves before it, next to the norm."""
     for value, weight in both_orders(node):
         narrowing = private_producer(value, "Cast") if facts.fact(value).dtype in facts.HALF_TYPES else None
         norm = private_producer(narrowing.inputs[0], *NORMS) if narrowing else None

@@ -63,7 +63,7 @@ def _restore(g: Builder, packing: Packing, tokens: ir.Value) -> ir.Value:
 
 @rules.on(*ROW_WISE, name=NAME)
 def skip_padding_on_cuda(g: Builder, node: ir.Node) -> Replacement | None:
-    """Padded positions that cannot reach an output are left out of products, norms and activations."""
+    """Row-wise work runs between RemovePadding and RestorePadding."""
     if (packing := packing_of(node)) is None:
         return None
     return on_tokens(g, node, partial(_pack, g, packing), partial(_restore, g, packing))
@@ -71,7 +71,7 @@ def skip_padding_on_cuda(g: Builder, node: ir.Node) -> Replacement | None:
 
 @rules.on("core.Attention", name=NAME)
 def attend_packed(g: Builder, node: ir.Node) -> Replacement | None:
-    """Padded positions that cannot reach an output are left out of products, norms and activations."""
+    """Self-attention takes the packed tokens as they are."""
     packing, parts, heads = packing_of(node), operands(node)[:3], attribute(node, "heads")
     if packing is None or optional(node, KEY_MASK) is not packing.mask or not any(map(as_packed, parts)):
         return None

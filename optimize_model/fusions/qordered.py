@@ -227,7 +227,7 @@ class _Unrounded:
 
 @attention.on("QuantizeLinear", name="qordered")
 def qordered_attention(g: Builder, node: ir.Node) -> Replacement | None:
-    """With --qordered, a product, GELU, norm or attention between int8 tensors is one operator."""
+    """An attention block between int8 tensors is one operator, with its projections."""
     outer, _ = read_view(operands(node)[0], g.sizes)
     weighing = private_producer(outer.source, "MatMul")
     softmax = weighing and producer(_rounded_from(operands(weighing)[0]), "Softmax")

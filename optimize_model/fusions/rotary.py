@@ -253,7 +253,7 @@ def _read_ahead(value: ir.Value) -> bool:
 
 @rules.on("RotaryEmbedding", "ms.RotaryEmbedding", name="rotary")
 def rotate_merged_heads(g: Builder, node: ir.Node) -> Replacement | None:
-    """Turning pairs of columns by an angle for each token is a rotary embedding."""
+    """A rotary operator takes the heads side by side, as the attention after it does."""
     x = operands(node)[0]
     if facts.rank(x) != 4 or attribute(node, "is_packed_batching", 0):
         return None

@@ -8,11 +8,17 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ..fusions.attention.census import Blocks, count_blocks
+from ..graph.builder import Builder
+from ..graph.driver import rewrite
 from ..graph.finish import finish
+from ..graph.nodes import CORE, op
 from ..graph.program import Program, Step
+from ..graph.rule import RuleSet
+from ..rules import CANONICAL
 from ..targets.ranges import Sampler
+from .actions import Actions
 from .options import FusionOptions
-from .passes import passes
+from .passes import LOWERING, Pass, passes
 from .signature import Signature
 
 
@@ -47,8 +53,24 @@ def rewrite_model(
         strict=strict,
     )
     program.ceiling = max(program.opset, min(program.ceiling, options.opset or program.ceiling))
-    for stage in passes(options, target, signature, sampler, caution):
-        progress(stage.title)
-        stage.run(program)
+    for stage in passes(target, Actions(options, signature, sampler, caution)):
+        if stage.when:
+            progress(stage.title)
+            _run(stage, program)
     blocks = count_blocks(program)
     return Rewritten(finish(program), blocks, program.steps, program.notes)
+
+
+def _run(stage: Pass, program: Program) -> None:
+    if stage.action:
+        stage.action(program)
+    if stage.rules is not None:
+        rewrite(program, RuleSet(CANONICAL, stage.rules), _admit)
+
+
+def _admit(g: Builder, node: ir.Node) -> None:
+    """A neutral description is written only if the target can lower it."""
+    if node.domain == CORE:
+        for rule in LOWERING:
+            if rule.required and op(node) in rule.ops:
+                rule.rewrite(g, node)

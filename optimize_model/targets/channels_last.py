@@ -45,7 +45,7 @@ def keep_channels_last(program: Program) -> None:
 
 @rules.on("ms.QuickGelu", name="group-norm")
 def group_norm_with_silu(g: Builder, node: ir.Node) -> Replacement | None:
-    """Normalizing groups of channels, then scaling and shifting each channel, is one operator."""
+    """A group norm applies the SiLU after it by itself."""
     turn = private_producer(node.inputs[0], "Transpose")
     norm = None if turn is None else private_producer(turn.inputs[0], "ms.GroupNorm")
     if turn is None or norm is None or attribute(norm, "activation") or attribute(node, "alpha") != 1:
@@ -66,7 +66,7 @@ def nhwc_conv(g: Builder, node: ir.Node) -> Replacement | None:
 
 @rules.on(*_LAYOUT_BLIND, name="nhwc-conv")
 def sink_transpose(g: Builder, node: ir.Node) -> Replacement | None:
-    """Convolutions, and the steps between them, keep their channels last as the group norms around them do."""
+    """A step that does not mind the layout works on the channels-last form of its inputs."""
     data = operands(node) if op(node) == "Concat" else data_inputs(node)
     if len(facts.fact(node.outputs[0]).shape or ()) != 4:
         return None

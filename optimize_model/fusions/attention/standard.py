@@ -22,7 +22,7 @@ rules = RuleSet()
 
 @rules.on("Attention", name="attention")
 def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
-    """Values weighed by a softmax of queries times keys are one attention operator."""
+    """The standard operator is read as a block, to be written like any other."""
     heads, kv_heads = attribute(node, "q_num_heads"), attribute(node, "kv_num_heads")
     softcap, merged = attribute(node, "softcap", 0.0), facts.rank(operands(node)[0]) == 3
     if merged and (g.program.target == "onnx" or softcap or heads != kv_heads):

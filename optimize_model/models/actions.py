@@ -1,0 +1,67 @@
+"""The changes to a whole model that depend on what its inputs mean."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..fusions import padding, rows
+from ..graph.facts import HALF_TYPES
+from ..graph.program import Program
+from ..graph.rule import RuleSet
+from ..targets import dynamic_axes, float16, quantize
+from ..targets.ranges import Sampler
+from .options import FusionOptions
+from .signature import Axis, Kind, Role, Signature
+
+
+@dataclass(frozen=True)
+class Actions:
+    """Hands the lower packages, which know no signature, the parts of it that they need."""
+
+    options: FusionOptions
+    signature: Signature
+    sampler: Sampler | None = None
+    caution: int = 0
+
+    def free_axes(self, program: Program) -> None:
+        dynamic_axes.free_axes(program, _fixed_axes(self.signature))
+
+    def keep_last_logits(self, program: Program) -> None:
+        vocabularies = [spec.limit for spec in self.signature.with_role(Role.IDS)]
+        rows.keep_last_logits(program, causal=self.signature.causal, vocabularies=vocabularies)
+
+    def plan_packing(self, program: Program) -> None:
+        padding.plan_packing(program, zero_outputs=self.options.remove_padding)
+
+    def to_float16(self, program: Program, lowering: RuleSet) -> None:
+        float16.to_float16(
+            program,
+            lowering=lowering,
+            sampler=self.sampler,
+            caches=self.signature.presents if self.options.float16_io else None,
+            is_half=self.signature.precision in HALF_TYPES,
+            caution=self.caution,
+        )
+
+    def quantize(self, program: Program) -> None:
+        causal = self.signature.causal and self.signature.kind not in (Kind.IMAGE, Kind.LATENT, Kind.AUDIO)
+        quantize.quantize(program, causal=causal, ids=[spec.name for spec in self.signature.with_role(Role.IDS)])
+
+
+def _fixed_axes(signature: Signature) -> dict[str, dict[int, str]]:
+    """The batch and sequence axes to free. A cache or a single token says nothing about other lengths."""
+    names = {Axis.BATCH: dynamic_axes.BATCH}
+    if not any(Axis.PAST in spec.axes for spec in signature.inputs):
+        names |= dict.fromkeys((Axis.LENGTH, Axis.TOTAL), dynamic_axes.LENGTH)
+    fixed = [
+        (spec.name, index, names[axis], size)
+        for spec in signature.inputs
+        for index, (axis, size) in enumerate(zip(spec.axes, spec.shape))
+        if axis in names and isinstance(size, int)
+    ]
+    axes: dict[str, dict[int, str]] = {}
+    for input_name, index, name, size in fixed:
+        # A smaller axis of the same meaning is one that broadcasts.
+        if size == max(other[3] for other in fixed if other[2] == name) and (size > 1 or name == dynamic_axes.BATCH):
+            axes.setdefault(input_name, {})[index] = name
+    return axes

@@ -3,7 +3,6 @@
 import random
 
 import pytest
-
 from attention_graphs import AHEAD, CACHED, LOWEST, MASKED, PROJECTED, REAL, block, fused, with_cache
 from harness import feeds_for, optimized, session_of
 from small_graphs import graph

@@ -9,8 +9,18 @@ from harness import EXPORTS
 from mutations import mutate
 
 from optimize_model import InputError, OptionError, VerificationError, optimize
+from optimize_model.graph.dims import Atom
+from optimize_model.graph.sizes import Sizes
 
 NAMES = ["bert-optimum-eager-op14", "gpt2-optimum-eager-op14", "llama-dynamo-sdpa-op20", "vae_decoder-dynamo-sdpa-op18"]
+
+
+def test_the_larger_of_two_sizes_absorbs_either():
+    """Without this, an Expand to such a size was spelt again and again, each time with one more Max."""
+    sizes, length, batch = Sizes(None), Atom("input").dim, Atom("input").dim
+    capped = sizes.minimum(length, 130)
+    larger = sizes.maximum(capped, batch)
+    assert sizes.maximum(capped, larger) == larger and not sizes.at_most(length, larger)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_SEEDS", "24"))))

@@ -294,7 +294,11 @@ def test_limit_on_subgraphs(tmp_path, depth):
     model = parse("g (float x) => (float x) {}")
     graph = model.graph
     for _ in range(depth):
-        graph = graph.node.add(op_type="Nest", domain="local").attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
+        graph = (
+            graph.node.add(op_type="Nest", domain="local")
+            .attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH)
+            .g
+        )
         graph.name = "body"
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     for source in (model, tmp_path / "m.onnx"):

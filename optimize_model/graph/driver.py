@@ -136,7 +136,7 @@ class _Driver:
         except Refusal as refusal:
             node.meta["refusal"] = str(refusal)
             replacement = None
-        except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError):
+        except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             if self.program.strict:
                 raise
             replacement = None  # a malformed node costs this rewrite

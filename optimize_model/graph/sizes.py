@@ -139,7 +139,8 @@ class Sizes:
             if atom.kind in ("min", "max") and isinstance(factor, int):
                 # The atom is one of its arguments; where it works in our favour, either of them will do.
                 enough = any if (atom.kind == "max") == (factor > 0) else all
-                return enough(self._is_nonnegative(substitute(dim, {atom: arg}), depth - 1) for arg in atom.args)
+                if enough(self._is_nonnegative(substitute(dim, {atom: arg}), depth - 1) for arg in atom.args):
+                    return True
         return False
 
     def _known(self) -> list[Dim]:

@@ -91,7 +91,7 @@ def standard_activation(g: Builder, node: ir.Node) -> Replacement | None:
     x, bias = operands(node)[0], optional(node, 1)
     if op(node) == "ms.QuickGelu":
         return g.op("core.Swish", x, alpha=attribute(node, "alpha", 1.702))
-    return _gelu(g, x if bias is None else g.Add(x, bias), "tanh" if op(node) == "ms.FastGelu" else "none")
+    return _gelu(g, g.add_bias(x, bias), "tanh" if op(node) == "ms.FastGelu" else "none")
 
 
 @approximation.on("Gelu", "ms.Gelu", "ms.BiasGelu", name="gelu-approximation")

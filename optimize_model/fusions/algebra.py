@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
@@ -32,7 +32,7 @@ def power_of(value: ir.Value, exponent: float = 1) -> Term:
 
 
 def multiplied(*terms: Term) -> Term:
-    exponents: dict[ir.Value, float] = Counter()  # type: ignore[assignment]
+    exponents: dict[ir.Value, float] = defaultdict(int)
     for term in terms:
         for value, exponent in term:
             exponents[value] += exponent

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from ..graph import facts
+from ..graph.attention import BIAS, KEY, KEY_MASK, PAST_KEY, VALUE
 from ..graph.dims import Shape
 from ..graph.elements import cases
 from ..graph.nodes import Refusal, attribute, describe, op, operands, optional, producer
@@ -21,9 +22,6 @@ from ..rules.operands import aligned
 from ..targets.masks import HIDES, is_absolute
 from .rows import position_read
 from .rowwise import row_inputs
-
-KEY_MASK = 4  # the input of core.Attention
-_BIAS, _PAST = 3, 5
 
 # The positions that are read even if they are padding (0 is the first, -1 the last); or else why any may be read.
 Demand: TypeAlias = frozenset[int] | str
@@ -51,7 +49,7 @@ class Demands:
 
     def fill_of(self, attention: ir.Node) -> float | None:
         """The most that a padded key's score gets added; None if the attention does not mask by this mask."""
-        key_mask, bias = optional(attention, KEY_MASK), optional(attention, _BIAS)
+        key_mask, bias = optional(attention, KEY_MASK), optional(attention, BIAS)
         if key_mask is not None and self._follows(key_mask, self.tokens) is True:
             return attribute(attention, "fill")
         if bias is not None and bias not in self._fills:
@@ -74,7 +72,7 @@ class Demands:
         name = op(reader)
         if name in ("Shape", "Size") or self._masks(reader, slot):
             return REAL_ONLY
-        if name == "core.Attention" and slot in (1, 2):
+        if name == "core.Attention" and slot in (KEY, VALUE):
             return self._as_key(reader) if facts.rank(operands(reader)[slot]) == 3 else None
         if name in ("Gather", "Slice") and slot == 0 and (position := position_read(self.program, reader)) is not None:
             return frozenset([position])
@@ -89,7 +87,7 @@ class Demands:
         return reader in self.of and all((row_inputs(reader, axis) or {}).get(slot) == axis for axis in (0, 1))
 
     def _as_key(self, attention: ir.Node) -> Demand | None:
-        if (fill := self.fill_of(attention)) is None or optional(attention, _PAST) is not None:
+        if (fill := self.fill_of(attention)) is None or optional(attention, PAST_KEY) is not None:
             return None
         # The -10000 of old models hides padding in practice, but a large enough score would outweigh it.
         if self._zeroed is None and not is_absolute(fill, facts.dtype(attention.outputs[0])):
@@ -143,13 +141,12 @@ def _origin(program: Program, value: ir.Value) -> tuple[ir.Value, bool]:
     """The tensor whose zeros the value has in the same order (True), or has everywhere else (False)."""
     positive = True
     while (node := value.producer()) is not None:
-        name, first = op(node), node.inputs[0] if node.inputs else None
+        name = op(node)
         if name == "Not" or (name == "Equal" and facts.known_scalar(node.inputs[1]) == 0):
             positive = not positive
         elif not (name in RESHAPES or (name == "Cast" and _keeps_zeros(program, node))):
             break
-        assert first is not None
-        value = first
+        value = operands(node)[0]
     return value, positive
 
 

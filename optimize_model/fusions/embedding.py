@@ -14,8 +14,7 @@ from ..graph.nodes import attribute, op, operands, optional, private_producer, p
 from ..graph.ops import LAYOUT
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import Factor, View, read_view
-from ..rules.broadcasting import unexpanded
-from ..rules.operands import aligned
+from ..rules.operands import aligned, unexpanded
 from ..targets.kernels import need_kernel
 from .skip_norm import norm_after
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
+from ..graph.dims import Shape
 from ..graph.nodes import attribute, both_orders, need, op, operands, private_producer, producer
 from ..graph.ops import RESHAPES
 from ..graph.rule import Replacement, RuleSet
@@ -46,7 +47,7 @@ def _group_norm(g: Builder, norm: ir.Node, groups: int, result: ir.Value) -> ir.
     )
 
 
-def _is_picture(value: ir.Value, batch_and_channels: object) -> bool:
+def _is_picture(value: ir.Value, batch_and_channels: Shape) -> bool:
     dims = facts.fact(value).shape or ()
     return len(dims) == 4 and dims[:2] == batch_and_channels
 

@@ -25,8 +25,7 @@ from ..graph.nodes import (
 )
 from ..graph.ops import NORMS
 from ..graph.rule import Replacement, RuleSet
-from ..rules.arithmetic import scaled
-from ..rules.operands import uniform
+from ..rules.operands import is_single, scaled, uniform
 from ..targets.kernels import has_kernel, need_kernel
 from .algebra import agree, mentions, polynomial, power_of, times_term, upstream
 
@@ -162,7 +161,7 @@ def _per_column(g: Builder, value: ir.Value, norm: ir.Node) -> ir.Value | None:
     if not (facts.is_fixed(value) or value.is_graph_input()) or facts.rank(value) > len(dims):
         return None
     columns, given = dims[facts.axis_of(norm, -1) :], facts.shape(value)
-    if all(dim == 1 for dim in given):
+    if is_single(value):
         return g.reshape(value, ())
     return g.reshape(value, columns) if given == (1,) * (len(given) - len(columns)) + columns else None
 
@@ -251,7 +250,6 @@ def standard_skip_norm(g: Builder, node: ir.Node) -> Replacement | None:
     centred = op(node) == "ms.SkipLayerNormalization"
     name, total = "LayerNormalization" if centred else "RMSNormalization", g.Add(*node.inputs[:2])
     need_kernel(g.program, name, facts.dtype(total))
-    if (bias := optional(node, 3 + centred)) is not None:
-        total = g.Add(total, bias)
+    total = g.add_bias(total, optional(node, 3 + centred))
     norm = g.op(name, total, *node.inputs[2 : 3 + centred], axis=-1, epsilon=attribute(node, "epsilon", 1e-12))
     return [norm, None, None, total]

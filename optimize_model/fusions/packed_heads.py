@@ -9,8 +9,8 @@ from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.nodes import attribute, attributes, is_private, only_first_output_used, operands, optional
 from ..graph.rule import Replacement, RuleSet
+from ..rules.linear import read_projection
 from ..rules.operands import uniform
-from ..rules.products import read_projection
 from ..targets.kernels import need_kernel
 
 rules = RuleSet()

@@ -12,21 +12,19 @@ import onnx_ir as ir
 
 from ..errors import OptionError
 from ..graph import facts
+from ..graph.attention import BIAS, KEY_MASK, PAST_KEY, is_plain
 from ..graph.builder import Builder
 from ..graph.nodes import attribute, need, op, operands, optional
 from ..graph.program import Program
 from ..graph.rule import Replacement, RuleSet
-from ..rules.products import joined_projection
+from ..rules.linear import joined_projection
 from ..targets.kernels import F32, need_kernel
 from ..targets.masks import floor_of, floored, is_right_padded
-from .demand import KEY_MASK
 from .packed_heads import columns_by_head
 from .padding import NAME, Packing, as_packed, mark_restored, on_tokens, packing_of, plan_packing
 from .rowwise import ROW_WISE
 
 rules = RuleSet()
-
-_BIAS = 3  # the input of core.Attention
 
 
 def plan(program: Program) -> None:
@@ -77,10 +75,11 @@ def attend_packed(g: Builder, node: ir.Node) -> Replacement | None:
         return None
     batch, length = facts.shape(packing.mask)
     need(all(facts.shape(part)[:-1] == (batch, length) for part in parts), "its keys are not its own tokens")
-    plain = not any(attribute(node, name) for name in ("causal", "softcap")) and attribute(node, "kv_heads") == heads
-    need(plain and len(node.inputs) <= KEY_MASK + 1, "the packed kernels have no causality, cap, groups or cache")
+    need(
+        is_plain(node) and not any(node.inputs[PAST_KEY:]), "the packed kernels have no causality, cap, groups or cache"
+    )
     need_kernel(g.program, "ms.PackedMultiHeadAttention", facts.dtype(parts[0]))
-    if (bias := optional(node, _BIAS)) is not None:
+    if (bias := optional(node, BIAS)) is not None:
         bias = g.expand(floored(g, bias, floor_of(facts.dtype(bias))), (*facts.shape(bias)[:2], length, length))
     tokens = [as_packed(part) or _pack(g, packing, part) for part in parts]
     _, offsets, cumulative, _ = _removal(g, packing, parts[0]).outputs
@@ -104,6 +103,6 @@ def project_once(g: Builder, node: ir.Node) -> Replacement | None:
             "ms.PackedAttention", found.x, found.weight, bias, *node.inputs[4:], qkv_hidden_sizes=widths, **settings
         )
     packed = g.MatMul(found.x, columns_by_head(g, found.weight, 3, heads))
-    packed = packed if found.bias is None else g.Add(packed, columns_by_head(g, found.bias, 3, heads))
+    packed = g.add_bias(packed, found.bias and columns_by_head(g, found.bias, 3, heads))
     packed = g.reshape(packed, (facts.shape(packed)[0], heads, 3, widths[0] // heads))
     return g.op("ms.PackedMultiHeadAttention", packed, None, None, None, *node.inputs[4:], **settings)

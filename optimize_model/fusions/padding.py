@@ -13,14 +13,15 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ..graph import facts
+from ..graph.attention import KEY_MASK
 from ..graph.builder import Builder
-from ..graph.nodes import Refusal, describe, need, op, operands, optional, subgraphs
+from ..graph.nodes import Refusal, describe, maker_of, need, op, operands, optional, replace_output
 from ..graph.ops import ELEMENTWISE
 from ..graph.program import Program
 from ..graph.rule import Replacement, RuleSet
-from ..graph.scope import Scope
 from ..rules.operands import aligned, data_inputs
-from .demand import KEY_MASK, Demands
+from ..storage import subgraphs
+from .demand import Demands
 from .rowwise import ROW_WISE, on_rows, row_inputs
 
 rules = RuleSet()
@@ -41,7 +42,7 @@ class Packing:
 def plan_packing(program: Program, *, zero_outputs: bool) -> None:
     """With `zero_outputs`, outputs that hold every position get zeros at the padded ones."""
     attentions = [node for node in program.graph if op(node) == "core.Attention"]
-    inputs = [value for value in program.bits if len(facts.fact(value).shape or ()) == 2]
+    inputs = [value for value in program.bits if facts.known_rank(value) == 2]
     masks = dict.fromkeys(filter(None, [*(optional(node, KEY_MASK) for node in attentions), *inputs]))
     reasons = []
     for mask in masks if attentions else ():
@@ -102,18 +103,13 @@ def _compute_first(graph: ir.Graph, mask: ir.Value) -> None:
 
 def _zero_padding(program: Program, output: ir.Value, mask: ir.Value) -> None:
     graph = program.graph
-    g = Builder(program, Scope(graph, program.sizes(graph), None, graph.inputs))
+    g = Builder.between_sweeps(program)
     column = g.reshape(mask, (*facts.shape(mask), 1)[: facts.rank(output)])
     zeroed = g.Mul(output, g.cast(column, facts.dtype(output)))
-    zeroed.name, zeroed.type, zeroed.shape, zeroed.doc_string = (
-        output.name,
-        output.type,
-        output.shape,
-        output.doc_string,
-    )
+    zeroed.name, zeroed.doc_string = output.name, output.doc_string
+    zeroed.type, zeroed.shape = output.type, output.shape
     graph.extend(g.created)
-    for index in [index for index, value in enumerate(graph.outputs) if value is output]:
-        graph.outputs[index] = zeroed
+    replace_output(graph, output, zeroed)
 
 
 def _packed_inputs(node: ir.Node, mask: ir.Value) -> list[int]:
@@ -161,7 +157,7 @@ def on_tokens(g: Builder, node: ir.Node, pack: Conversion, restore: Conversion) 
 
 
 def mark_restored(value: ir.Value) -> ir.Value:
-    value.producer().meta[_RESTORES] = True  # type: ignore[union-attr]
+    maker_of(value).meta[_RESTORES] = True
     return value
 
 

@@ -14,7 +14,7 @@ from ..graph.nodes import Refusal, is_used, need, op, operands
 from ..graph.ops import LAYOUT
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import SELECTIONS, Factor, View, plan
-from ..rules.products import read_projection
+from ..rules.linear import read_projection
 
 rules = RuleSet()
 
@@ -84,7 +84,7 @@ def pack_projections(g: Builder, node: ir.Node) -> Replacement | None:
         raise Refusal("the pieces overlap, or leave columns out")
     if order != sorted(order):
         packed = g.MatMul(projection.x, g.Gather(projection.weight, order, axis=1))
-        packed = packed if projection.bias is None else g.Add(packed, g.Gather(projection.bias, order, axis=0))
+        packed = g.add_bias(packed, projection.bias and g.Gather(projection.bias, order, axis=0))
     lengths = [len(columns[value]) for value in ordered]
     parts = g.multi("Split", len(lengths), packed, lengths, axis=-1)
     plans = {value: plan(_on_piece(pieces[value], width, part)) for value, part in zip(ordered, parts)}

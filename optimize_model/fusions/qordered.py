@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from ..errors import OptionError
 from ..graph import facts
+from ..graph.attention import BIAS, KEY_MASK, PAST_KEY, is_plain
 from ..graph.builder import Builder, Operand
 from ..graph.driver import rewrite
 from ..graph.nodes import (
@@ -21,6 +22,7 @@ from ..graph.nodes import (
     attribute,
     both_orders,
     describe,
+    maker_of,
     need,
     only_first_output_used,
     op,
@@ -34,10 +36,10 @@ from ..graph.program import Program
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import View, build, read_view
 from ..rules import CANONICAL
-from ..rules.arithmetic import scaled
-from ..rules.products import without_bias
+from ..rules.linear import without_bias
+from ..rules.operands import scaled
 from ..targets.kernels import F32, need_limits
-from .attention.scores import MAX_LINKS, fuse_attention
+from .attention.scores import MAX_LINKS, read_attention
 
 attention = RuleSet()
 layers = RuleSet()
@@ -125,11 +127,9 @@ def _column_major(g: Builder, weight: ir.Value) -> tuple[ir.Value, np.ndarray]:
     forth = producer(back.inputs[0], "QuantizeLinear")
     stored = operands(forth or back)[0]
     need(facts.is_constant(stored), f"{describe(stored)} is not a constant")
-    need(
-        forth is None
-        or (np.array_equal(_scales(forth), scales) and attribute(forth, "axis") == attribute(back, "axis")),
-        "a weight has two scales",
-    )
+    if forth is not None:
+        same_axis = attribute(forth, "axis") == attribute(back, "axis")
+        need(np.array_equal(_scales(forth), scales) and same_axis, "a weight has two scales")
 
     def compute() -> np.ndarray:
         columns = facts.array(stored) if turn else facts.array(stored).T
@@ -238,9 +238,8 @@ def qordered_attention(g: Builder, node: ir.Node) -> Replacement | None:
     block.rebuilt(outer.source)
     need(len(block.products) == 2, "its scores are no product of queries and keys")
     scores, weighed = block.products
-    product = weighed.producer()
-    assert product is not None
-    attended = (fuse_attention(g, product) or {}).get(weighed)  # type: ignore[union-attr]
+    product = maker_of(weighed)
+    attended = (read_attention(g, product) or {}).get(weighed)
     inner = None if attended is None else read_view(attended, g.sizes)[0]
     if inner is None or (core := producer(inner.source, "core.Attention")) is None:
         raise Refusal("it is no plain attention")
@@ -251,10 +250,9 @@ def qordered_attention(g: Builder, node: ir.Node) -> Replacement | None:
 def _attention(
     g: Builder, core: ir.Node, block: _Unrounded, scores: ir.Value, weights: ir.Value, scale: np.float32
 ) -> ir.Value:
-    parts, heads, mask = operands(core)[:3], attribute(core, "heads"), optional(core, 4)
+    parts, heads, mask = operands(core)[:3], attribute(core, "heads"), optional(core, KEY_MASK)
     width = facts.width(parts[0])
-    plain = not any(attribute(core, name) for name in ("causal", "softcap")) and attribute(core, "kv_heads") == heads
-    need(plain and optional(core, 3) is None and optional(core, 5) is None, "it has more than a padding mask")
+    need(is_plain(core) and not (optional(core, BIAS) or optional(core, PAST_KEY)), "it has more than a padding mask")
     need(math.isclose(attribute(core, "scale"), (width / heads) ** -0.5, rel_tol=1e-5), "it has an unusual scale")
     q, k, v = linears = [_linear(g, part) for part in parts]
     need(

@@ -10,6 +10,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..graph import facts
+from ..graph.attention import BIAS, KEY_MASK, PAST_KEY, is_plain
 from ..graph.builder import Builder
 from ..graph.nodes import attribute, need, operands, optional
 from ..graph.opsets import SEQUENCE_LOOP_OPSET
@@ -17,7 +18,6 @@ from ..graph.rule import Replacement, RuleSet
 from ..graph.scope import Scope
 from ..targets.kernels import F32
 from ..targets.masks import floor_of
-from .demand import KEY_MASK
 from .padding import as_packed, mark_restored, packing_of, token_indices
 
 rules = RuleSet()
@@ -29,12 +29,10 @@ def attention_by_sequence(g: Builder, node: ir.Node) -> Replacement | None:
     packing, parts = packing_of(node), [found for part in operands(node)[:3] if (found := as_packed(part))]
     if packing is None or len(parts) < 3 or optional(node, KEY_MASK) is not packing.mask:
         return None
-    is_plain = not any(attribute(node, name) for name in ("causal", "window", "softcap"))
-    need(is_plain and attribute(node, "heads") == attribute(node, "kv_heads"), "it is no plain multi-head attention")
-    need(sum(value is not None for value in node.inputs) == 4, "it has a bias or a cache")
-    need(
-        facts.dtype(parts[0]) == F32 and g.program.ceiling >= SEQUENCE_LOOP_OPSET, "its type or the opset rules it out"
-    )
+    need(is_plain(node), "it is no plain multi-head attention")
+    need(optional(node, BIAS) is None and optional(node, PAST_KEY) is None, "it has a bias or a cache")
+    need(facts.dtype(parts[0]) == F32, "it is not in float32")
+    need(g.program.ceiling >= SEQUENCE_LOOP_OPSET, "the opset is too low")
     batch, length = facts.shape(packing.mask)
     kept, places = token_indices(g, packing)
     settings = {"num_heads": attribute(node, "heads"), "scale": attribute(node, "scale")}

@@ -19,8 +19,7 @@ from ..graph.ops import LAYOUT, RESHAPES, UNARY
 from ..graph.rule import Replacement, RuleSet
 from ..graph.sizes import Sizes
 from ..graph.view import read_view
-from ..rules.arithmetic import scaled
-from ..rules.operands import aligned
+from ..rules.operands import aligned, scaled
 
 rules = RuleSet()
 
@@ -99,8 +98,7 @@ class _Columns:
 
 def _touches_rows(node: ir.Node, lead: int) -> bool:
     if op(node) == "Slice":
-        axes = [0] if optional(node, 3) is None else facts.integers(node.inputs[3])
-        return any(axis % facts.rank(operands(node)[0]) < lead for axis in axes)
+        return any(axis < lead for axis in facts.sliced_axes(node))
     return op(node) in ("Concat", "Gather", "Split") and facts.axis_of(node, 0) < lead
 
 

@@ -9,19 +9,20 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph import facts
+from ..graph.attention import BIAS, PAST_KEY, is_grouped
 from ..graph.builder import Builder
 from ..graph.dims import Dim
-from ..graph.nodes import attribute, only_first_output_used, op, operands, optional, producer, subgraphs
+from ..graph.nodes import attribute, only_first_output_used, op, operands, optional, producer
 from ..graph.program import Program
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import View
-from .rowwise import on_rows, row_inputs, sliced_axes
+from ..storage import subgraphs
+from .rowwise import on_rows, row_inputs
 
 rules = RuleSet()
 
 _FEW = 8  # positions; so many are taken to be a small part of a length that only the run decides
 _NOTE = "the last products are computed only for the positions that are read"
-_BIAS = 3  # the input of core.Attention
 
 Selector = Callable[[ir.Value, int], ir.Value]  # takes the selected rows of a value, along the given axis
 
@@ -48,11 +49,11 @@ def _read_selection(g: Builder, node: ir.Node) -> tuple[int, Selector] | None:
         if facts.rank(indices) > 1 or not _is_few(g, count := (*facts.shape(indices), 1)[0], dims[axis]):
             return None
         return axis, lambda value, along: g.Gather(value, g.reshape(indices, [count]), axis=along)
-    axes, kept = sliced_axes(node), facts.shape(node.outputs[0])
+    axes, kept = facts.sliced_axes(node), facts.shape(node.outputs[0])
     cut = [index for index, axis in enumerate(axes) if kept[axis] != dims[axis]]
     if len(cut) != 1 or not _is_few(g, kept[axes[cut[0]]], dims[axes[cut[0]]]):
         return None
-    steps = [1] * len(axes) if optional(node, 4) is None else facts.integers(node.inputs[4])
+    steps = facts.slice_steps(node)
     if min(steps) < 0:
         return None
 
@@ -87,8 +88,7 @@ def _select_in_region(g: Builder, selection: ir.Node, axis: int, select: Selecto
     for node in reversed(pending[1:]):
         data = {slot: picked.get(value) or select(value, along) for slot, value, along in _row_data(node, region)}
         picked.update(zip(node.outputs, on_rows(g, node, data)))
-    if _NOTE not in g.program.notes:
-        g.program.notes.append(_NOTE)
+    g.program.note_once(_NOTE)
     return picked[operands(selection)[0]]
 
 
@@ -109,16 +109,15 @@ def _select_queries(g: Builder, selection: ir.Node, attention: ir.Node, select: 
     if _axis_read(attention, {selection: {0: 1}}) is None or not only_first_output_used(attention):
         return None
     # The kernels for a cache or for grouped heads want a query for each new key.
-    grouped = attribute(attention, "kv_heads") != attribute(attention, "heads")
-    if grouped or optional(attention, 5) is not None or attribute(attention, "window", 0) > 0:
+    if is_grouped(attention) or optional(attention, PAST_KEY) is not None or attribute(attention, "window", 0) > 0:
         return None
     if attribute(attention, "causal", 0) and not _is_last_position(g, selection, attention):
         return None
     inputs = [select(operands(attention)[0], 1), *attention.inputs[1:]]
-    if (bias := optional(attention, _BIAS)) is not None and facts.shape(bias)[2] != 1:
+    if (bias := optional(attention, BIAS)) is not None and facts.shape(bias)[2] != 1:
         if facts.shape(bias)[2] != facts.shape(attention.outputs[0])[1]:
             return None
-        inputs[_BIAS] = select(bias, 2)
+        inputs[BIAS] = select(bias, 2)
     return g.copy(attention, *inputs, causal=0)
 
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.nodes import Refusal, attribute, attributes, only_first_output_used, op, operands, optional
+from ..graph.nodes import Refusal, attribute, attributes, only_first_output_used, op, operands
 from ..graph.ops import ELEMENTWISE, NORMS, REDUCTIONS
 from ..rules.operands import aligned, data_inputs
 
@@ -53,13 +53,7 @@ def _worked_axes(node: ir.Node) -> list[int] | None:
         return list(range(first, rank)) if name in NORMS else [first]
     if name in REDUCTIONS and attribute(node, "keepdims", 1):
         return facts.reduced_axes(node) or None
-    return sliced_axes(node) if name == "Slice" else None
-
-
-def sliced_axes(node: ir.Node) -> list[int]:
-    given = optional(node, 3)
-    axes = range(facts.width(operands(node)[1])) if given is None else facts.integers(given)
-    return [axis % facts.rank(node.outputs[0]) for axis in axes]
+    return facts.sliced_axes(node) if name == "Slice" else None
 
 
 def on_rows(g: Builder, node: ir.Node, data: Mapping[int, ir.Value]) -> Sequence[ir.Value]:
@@ -71,6 +65,6 @@ def on_rows(g: Builder, node: ir.Node, data: Mapping[int, ir.Value]) -> Sequence
         if name in _AXIS_DEFAULTS:
             attrs["axis"] = axes[0]
         else:
-            slot = 3 if name == "Slice" else 1
-            inputs[slot : slot + 1] = [g.constant(axes)]
+            slot, dtype = (3, facts.dtype(operands(node)[1])) if name == "Slice" else (1, None)
+            inputs[slot : slot + 1] = [g.constant(axes, dtype)]
     return g.multi(name, len(node.outputs) if name == "Split" else 1, *inputs, **attrs)

@@ -1,1 +1,1 @@
-"""The graph core: loading and saving, symbolic facts, and the rewrite driver."""
+"""The graph core: symbolic facts, views, and the rewrite driver."""

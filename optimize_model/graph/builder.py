@@ -30,6 +30,12 @@ class Builder:
         self.created: list[ir.Node] = []
         self._own: dict[Hashable, ir.Node] = {}
 
+    @classmethod
+    def between_sweeps(cls, program: Program) -> Builder:
+        """For a pass that edits the main graph by itself, and so has to insert what is `created`."""
+        graph = program.graph
+        return cls(program, Scope(graph, program.sizes(graph), None, graph.inputs))
+
     @property
     def sizes(self) -> Sizes:
         return self.scope.sizes
@@ -89,6 +95,9 @@ class Builder:
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if facts.fact(value).dtype == dtype else self.Cast(value, to=int(dtype))
+
+    def add_bias(self, value: ir.Value, bias: ir.Value | None) -> ir.Value:
+        return value if bias is None else self.Add(value, bias)
 
     def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:
         return value if list(perm) == sorted(perm) else self.Transpose(value, perm=list(perm))

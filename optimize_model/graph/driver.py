@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
+from ..storage import subgraphs
 from .builder import Builder
 from .dims import Atom
 from .facts import Fact, fact, set_fact
 from .infer import infer
 from .infer.fallback import declared_type
-from .nodes import Refusal, describe, is_used, op, producer, subgraphs
+from .nodes import Refusal, describe, is_used, op, producer, replace_output
 from .program import Program, Step
 from .rule import Replacement, Rule
 from .scope import Scope, node_key
@@ -88,14 +89,10 @@ class _Driver:
         if self._hoist(node, scope):
             return []
         if (key := node_key(node)) is not None:
-            twin = scope.find(key)
-            if (
-                twin is not None
-                and (new := self._replace(Builder(self.program, scope), node, twin.outputs)) is not None
-            ):
-                return new
-            if twin is None:
+            if (twin := scope.find(key)) is None:
                 scope.add(key, node)
+            elif (new := self._replace(Builder(self.program, scope), node, twin.outputs)) is not None:
+                return new
         for rule in self.rules.get(op(node), ()):
             if (new := self._try(rule, node, scope)) is not None:
                 return new
@@ -132,7 +129,7 @@ class _Driver:
         try:
             replacement = rule.rewrite(g, node)
             if replacement is not None and self.admit:
-                self._check_admission(g)
+                _check_admission(g, self.admit)
         except Refusal as refusal:
             node.meta["refusal"] = str(refusal)
             replacement = None
@@ -147,15 +144,6 @@ class _Driver:
             self.budget -= 1
             self.program.steps.append(Step(rule.name, describe(node)))
         return new
-
-    def _check_admission(self, g: Builder) -> None:
-        assert self.admit is not None
-        trial = Builder(self.program, g.scope)
-        try:
-            for node in g.created:
-                self.admit(trial, node)
-        finally:
-            trial.discard()
 
     def _replace(self, g: Builder, node: ir.Node, replacement: Replacement) -> list[ir.Node] | None:
         """Returns the new nodes, or None if nothing would change."""
@@ -175,7 +163,7 @@ class _Driver:
                 if reader not in self.visited and reader not in fresh and reader is not node:
                     reader.replace_input_with(index, new)
             if old.is_graph_output() and old.graph is graph:
-                _replace_output(g, old, new)
+                _take_over_output(g, old, new)
         stem = (node.name or "").partition(NAME_MARK)[0]
         for made in g.created:
             made.name = made.name or f"{stem}{NAME_MARK}{made.op_type}"
@@ -186,6 +174,15 @@ class _Driver:
         if node.graph is not None:
             self.visited.add(node)
         return g.created
+
+
+def _check_admission(g: Builder, admit: Admission) -> None:
+    trial = Builder(g.program, g.scope)
+    try:
+        for node in g.created:
+            admit(trial, node)
+    finally:
+        trial.discard()
 
 
 def _is_in(top: Scope, value: ir.Value | None) -> bool:
@@ -222,14 +219,13 @@ def _only_names_an_output(node: ir.Node, new: ir.Value) -> bool:
     return not _can_be_output(new, node.graph) and (new is node.inputs[0] or producer(new, "Identity") is not None)
 
 
-def _replace_output(g: Builder, old: ir.Value, new: ir.Value) -> None:
+def _take_over_output(g: Builder, old: ir.Value, new: ir.Value) -> None:
     graph = g.scope.graph
     if not _can_be_output(new, graph):
         g.created.append(copy := ir.Node("", "Identity", [new], num_outputs=1))
         new = copy.outputs[0]
     new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
-    for index in [index for index, value in enumerate(graph.outputs) if value is old]:
-        graph.outputs[index] = new
+    replace_output(graph, old, new)
 
 
 def remove_if_dead(node: ir.Node | None) -> None:

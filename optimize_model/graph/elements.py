@@ -18,7 +18,7 @@ import onnx_ir as ir
 from . import facts
 from .dims import Dim, Poly, is_static
 from .infer.movement import slice_position
-from .nodes import Refusal, attribute, need, op, operands, optional
+from .nodes import Refusal, attribute, maker_of, need, op, operands, optional
 from .ops import COMPARISONS, RESHAPES
 from .positions import Index, Place, Positions
 
@@ -147,8 +147,7 @@ class Case:
 
     def source(self, value: ir.Value, index: Index) -> Place | None:
         """Where an operator that only moves data takes the element from."""
-        node = value.producer()
-        assert node is not None
+        node = maker_of(value)
         name, inputs = op(node), operands(node)
         if name in RESHAPES or name == "Identity":
             return Place(inputs[0], self.positions.reshaped(index, facts.shape(value), facts.shape(inputs[0])))
@@ -184,9 +183,7 @@ class Case:
 
     def _sliced(self, node: ir.Node, index: Index) -> Index:
         starts, dims, result = facts.contents(node.inputs[1]), facts.shape(operands(node)[0]), list(index)
-        axes = range(len(starts)) if optional(node, 3) is None else facts.integers(node.inputs[3])
-        steps = [1] * len(starts) if optional(node, 4) is None else facts.integers(node.inputs[4])
-        for axis, start, step in zip(axes, starts, steps):
+        for axis, start, step in zip(facts.sliced_axes(node), starts, facts.slice_steps(node)):
             need(step > 0, "a backward slice is not followed")
             result[axis] = slice_position(self.positions.sizes, start, dims[axis]) + index[axis] * step
         return tuple(result)
@@ -242,10 +239,8 @@ class Case:
         """A stored table is understood if it is uniform, counts along one axis, or is made of diagonal bands."""
         need(facts.dtype(value) != ir.DataType.STRING and 0 not in facts.shape(value), "no numbers")
         picked = tuple(entry if isinstance(entry, int) else slice(None) for entry in index)
-        need(
-            all(isinstance(entry, Poly) or entry < facts.static(dim) for entry, dim in zip(index, facts.shape(value))),
-            "outside",
-        )
+        for entry, dim in zip(index, facts.shape(value)):
+            need(isinstance(entry, Poly) or entry < facts.static(dim), "outside")
         table, variables = np.asarray(facts.array(value)[picked]), [entry for entry in index if isinstance(entry, Poly)]
         for axis in reversed(range(table.ndim)):
             if (table == (first := np.take(table, [0], axis))).all():

@@ -12,10 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from .dims import Dim, Shape
-from .nodes import Refusal, attribute, describe, optional
+from .nodes import Refusal, attribute, describe, operands, optional
 
 CONTENTS_LIMIT = 32  # elements; shapes, axes and pads are shorter
 SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+INTEGER_TYPES = tuple(ir.DataType[f"{kind}{bits}"] for kind in ("INT", "UINT") for bits in (8, 16, 32, 64))
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -65,6 +66,10 @@ def shape(value: ir.Value) -> Shape:
 
 def rank(value: ir.Value) -> int:
     return len(shape(value))
+
+
+def known_rank(value: ir.Value) -> int | None:
+    return None if (dims := fact(value).shape) is None else len(dims)
 
 
 def static(dim: Dim, what: str = "a size") -> int:
@@ -140,8 +145,7 @@ def axis_of(node: ir.Node, default: int, name: str = "axis") -> int:
 
 def reduced_axes(node: ir.Node) -> list[int]:
     """The axes that a reduction works on, sorted and counted from the front."""
-    first, given = node.inputs[0], optional(node, 1)
-    assert first is not None
+    first, given = operands(node)[0], optional(node, 1)
     axes = [] if given is None else integers(given)
     if not axes and not attribute(node, "noop_with_empty_axes", 0):
         return list(range(rank(first)))
@@ -149,6 +153,15 @@ def reduced_axes(node: ir.Node) -> list[int]:
 
 
 def permutation(node: ir.Node) -> list[int]:
-    first = node.inputs[0]
-    assert first is not None
-    return list(attribute(node, "perm") or reversed(range(rank(first))))
+    return list(attribute(node, "perm") or reversed(range(rank(operands(node)[0]))))
+
+
+def sliced_axes(node: ir.Node) -> list[int]:
+    """The axes that a Slice cuts, in the order of its bounds and counted from the front."""
+    (data, starts, *_), given = operands(node), optional(node, 3)
+    return [axis % rank(data) for axis in (range(width(starts)) if given is None else integers(given))]
+
+
+def slice_steps(node: ir.Node) -> list[int]:
+    given = optional(node, 4)
+    return [1] * len(sliced_axes(node)) if given is None else integers(given)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 import onnx_ir as ir
 
+from ..storage import UniqueNames
 from . import opsets
 from .dims import Dim, as_atom
 from .driver import NAME_MARK
@@ -53,22 +52,8 @@ def _settle_opset(program: Program, nodes: list[ir.Node]) -> None:
     model.opset_imports.update(ordered)
 
 
-class _Names:
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-        self._suffixes: Counter[str] = Counter()
-
-    def claim(self, wish: str) -> str:
-        name = wish
-        while name in self._taken:
-            self._suffixes[wish] += 1
-            name = f"{wish}_{self._suffixes[wish]}"
-        self._taken.add(name)
-        return name
-
-
 def _name_uniquely(graph: ir.Graph, nodes: list[ir.Node], constants: list[ir.Value]) -> None:
-    values, labels = _Names(), _Names()
+    values, labels = UniqueNames(), UniqueNames()
     interface = dict.fromkeys([*graph.inputs, *graph.outputs])
     for value in interface:
         values.claim(value.name or "")

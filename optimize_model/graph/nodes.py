@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import onnx_ir as ir
@@ -38,6 +38,13 @@ def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
     return node if node is not None and op(node) in ops else None
 
 
+def maker_of(value: ir.Value) -> ir.Node:
+    """The node that makes a value which is known to be no input or constant."""
+    node = value.producer()
+    assert node is not None
+    return node
+
+
 def operands(node: ir.Node) -> Sequence[ir.Value]:
     """The inputs, for operators whose inputs are all required."""
     return cast("Sequence[ir.Value]", node.inputs)
@@ -60,14 +67,6 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 def attributes(node: ir.Node) -> dict[str, Any]:
     """All attributes, in a form that the builder takes back."""
     return dict(node.attributes)
-
-
-def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for found in node.attributes.values():
-        if found.type == ir.AttributeType.GRAPH:
-            yield found.value
-        elif found.type == ir.AttributeType.GRAPHS:
-            yield from found.value
 
 
 def is_used(value: ir.Value) -> bool:
@@ -96,3 +95,9 @@ def is_private(value: ir.Value) -> bool:
 def private_producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
     node = producer(value, *ops)
     return node if node is not None and value is not None and is_private(value) else None
+
+
+def replace_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
+    """A graph may list one value as several outputs."""
+    for index in [index for index, value in enumerate(graph.outputs) if value is old]:
+        graph.outputs[index] = new

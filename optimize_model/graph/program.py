@@ -10,12 +10,13 @@ import onnx.version_converter
 import onnx_ir as ir
 
 from ..errors import InputError
+from ..storage import subgraphs
 from . import opsets
 from .constants import Constants
 from .dims import Atom, Dim, Shape
 from .facts import Fact, set_fact
 from .infer.fallback import declared_type
-from .nodes import attribute, op, subgraphs
+from .nodes import attribute, op, replace_output
 from .sizes import Sizes
 
 
@@ -41,7 +42,7 @@ class Program:
     unfused: list[tuple[str, str]] = field(default_factory=list)  # the node of each attention block left, and why
 
     def __post_init__(self) -> None:
-        if self.model.opset_imports.get("") == 8 and any(op(node) == "Scan" for node in self.graph.all_nodes()):
+        if self.model.opset_imports.get("") == 8 and self.has("Scan"):
             # That Scan has a batch axis, which ONNX's converter drops from the model's inputs.
             self.notes.append("left as it is: the Scan of opset 8 has no equal in later opsets")
             self.step_limit = 0
@@ -65,6 +66,13 @@ class Program:
     def bits(self) -> list[ir.Value]:
         """The inputs that hold only 0 and 1."""
         return [value for value in self.graph.inputs if value.name in self.mask_inputs]
+
+    def has(self, *ops: str) -> bool:
+        return any(op(node) in ops for node in self.graph.all_nodes())
+
+    def note_once(self, line: str) -> None:
+        if line not in self.notes:
+            self.notes.append(line)
 
     def sizes(self, graph: ir.Graph, outer: Sizes | None = None) -> Sizes:
         if graph not in self._sizes:
@@ -130,8 +138,7 @@ class Program:
         if value.is_graph_output():
             output = ir.Value(name=value.name, type=value.type or constant.type, shape=value.shape)
             graph.append(ir.Node("", "Identity", [constant], outputs=[output]))
-            for index in [index for index, found in enumerate(graph.outputs) if found is value]:
-                graph.outputs[index] = output
+            replace_output(graph, value, output)
 
 
 def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from . import facts
 from .dims import Dim, Shape, exact_quotient, product
 from .infer.movement import slice_position
-from .nodes import Refusal, op, operands, optional
+from .nodes import Refusal, maker_of, op, operands
 from .ops import LAYOUT, RESHAPES
 from .sizes import Sizes
 
@@ -112,6 +112,8 @@ class View:
     def sliced(self, axis: int, start: Dim, count: Dim, step: int = 1) -> View | None:
         if count == size_of(self.axes[axis]) and step == 1:
             return self
+        if not self.axes[axis]:
+            return None
         outer, *inner = coalesce(self.axes[axis])
         first, length = (exact_quotient(dim, size_of(inner)) for dim in (start, count))
         if first is None or length is None or count == 0 or (inner and step != 1):
@@ -126,8 +128,7 @@ class View:
 
     def through(self, result: ir.Value, sizes: Sizes) -> View | None:
         """The view of `result`, given that this is the view of its producer's first input."""
-        node = result.producer()
-        assert node is not None
+        node = maker_of(result)
         name, dims = op(node), facts.shape(result)
         if name in RESHAPES:
             return self.reshaped(dims)
@@ -143,13 +144,12 @@ class View:
     def _selected(self, node: ir.Node, result: ir.Value, sizes: Sizes) -> View | None:
         source, dims = self.shape, facts.shape(result)
         if op(node) == "Slice":
-            starts, axes, steps = facts.contents(node.inputs[1]), optional(node, 3), optional(node, 4)
             view: View | None = self
-            for i, axis in enumerate(range(len(starts)) if axes is None else facts.integers(axes)):
-                step, axis = 1 if steps is None else facts.integers(steps)[i], axis % len(dims)
+            starts = facts.contents(node.inputs[1])
+            for axis, start, step in zip(facts.sliced_axes(node), starts, facts.slice_steps(node), strict=True):
                 if view is None or step < 1:
                     return None
-                view = view.sliced(axis, slice_position(sizes, starts[i], source[axis]), dims[axis], step)
+                view = view.sliced(axis, slice_position(sizes, start, source[axis]), dims[axis], step)
             return view
         axis = facts.axis_of(node, 0)
         if op(node) == "Split":

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.ops import RANDOM
+
 _MOVES = {"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Neg", "Abs", "Min", "Max", "Clip", "Where", "Concat"}
 _COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 # For each lookup operator: the slot of an index, and the slot of the table that it reads.
 _LOOKUPS = {"Gather": {1: 0}, "GatherBlockQuantized": {1: 0}, "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}}
 _PRODUCTS = {"MatMul", "Gemm", "Conv", "Einsum", "Attention", "MatMulNBits"}
-_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli"}
 _LARGEST_CONSTANT_READ = 1 << 24
 
 
@@ -79,7 +80,7 @@ class Usage:
         return None
 
     def is_random(self) -> bool:
-        return any(n.op_type in _RANDOM or (n.op_type == "Dropout" and len(n.inputs) > 2) for n in self.nodes)
+        return any(n.op_type in RANDOM and (n.op_type != "Dropout" or len(n.inputs) > 2) for n in self.nodes)
 
     def multiplies_in(self, dtype: ir.DataType) -> bool:
         """Whether a product or a convolution reads a weight of this type, or a value cast to it."""

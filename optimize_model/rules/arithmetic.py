@@ -7,29 +7,12 @@ import onnx_ir as ir
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import without_units
-from ..graph.nodes import both_orders, is_private, need, op, operands, private_producer, producer
+from ..graph.nodes import both_orders, is_private, need, op, operands, private_producer
 from ..graph.rule import Replacement, RuleSet
-from .operands import aligned, is_single, need_free_rounding, need_full_precision
+from .operands import aligned, is_single, need_free_rounding, need_full_precision, scaled, times
 
 rules = RuleSet()
 final = RuleSet()
-
-
-def scaled(value: ir.Value) -> tuple[ir.Value, float] | None:
-    """`x` and `factor`, if the value is a float `x` multiplied or divided by a constant scalar."""
-    node = producer(value, "Mul", "Div")
-    if node is None or not facts.is_float(value):
-        return None
-    for x, other in both_orders(node)[: 2 if op(node) == "Mul" else 1]:
-        if number := facts.scalar_for(other, x):
-            return x, number if op(node) == "Mul" else 1 / number
-    return None
-
-
-def times(g: Builder, x: ir.Value, factor: float) -> ir.Value:
-    dtype = facts.dtype(x)
-    need(float(dtype.tiny) <= abs(factor) <= float(dtype.max), "the joint factor does not fit the type")
-    return g.Mul(x, g.scalar(factor, x))
 
 
 @rules.on("Mul", "Div")

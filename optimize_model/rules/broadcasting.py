@@ -7,26 +7,16 @@ import onnx_ir as ir
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import product
-from ..graph.nodes import attribute, is_private, need, op, operands, private_producer, producer, sole_consumer
+from ..graph.nodes import is_private, need, op, operands, private_producer, producer, sole_consumer
 from ..graph.ops import BROADCASTING, ELEMENTWISE, LAYOUT, RESHAPES
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import View, plan
-from .operands import aligned, data_inputs, on_data
+from .operands import aligned, data_inputs, on_data, unexpanded
 
 rules = RuleSet()
 final = RuleSet()
 
 _MAX_DETOUR = 8  # nodes
-
-
-def unexpanded(g: Builder, value: ir.Value) -> ir.Value:
-    """The small tensor that `value` repeats, or else `value`."""
-    if (node := producer(value, "Expand")) is not None:
-        return operands(node)[0]
-    if (node := producer(value, "ConstantOfShape")) is not None:
-        fill = attribute(node, "value")
-        return g.constant(0 if fill is None else fill.numpy().reshape(()), facts.dtype(value))
-    return value
 
 
 def _readers_rejoin(value: ir.Value) -> bool:
@@ -126,9 +116,6 @@ def drop_leading_axes(g: Builder, node: ir.Node) -> Replacement | None:
             continue
         source = operands(reshape)[0]
         if facts.rank(source) < facts.rank(value) and aligned(source, rank) == aligned(value, rank):
-            return (
-                None
-                if facts.known_contents(node.outputs[0])
-                else g.copy(node, *data[:index], source, *data[index + 1 :])
-            )
+            data[index] = source
+            return None if facts.known_contents(node.outputs[0]) else g.copy(node, *data)
     return None

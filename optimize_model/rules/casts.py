@@ -16,7 +16,6 @@ final = RuleSet()
 
 _T = ir.DataType
 _WIDER_FLOATS = {_T.FLOAT16: (_T.FLOAT, _T.DOUBLE), _T.BFLOAT16: (_T.FLOAT, _T.DOUBLE), _T.FLOAT: (_T.DOUBLE,)}
-_INTEGERS = (_T.INT8, _T.INT16, _T.INT32, _T.INT64, _T.UINT8, _T.UINT16, _T.UINT32, _T.UINT64)
 # With more than twice the digits in the wide type, one of these steps and a cast round as the narrow step does.
 _ROUNDED_ONCE = ("Add", "Sub", "Mul", "Div", "Sqrt", "Neg", "Abs", "Relu")
 _NARROWED = {_T.FLOAT: _T.FLOAT16, _T.DOUBLE: _T.FLOAT}
@@ -24,8 +23,8 @@ _NARROWED = {_T.FLOAT: _T.FLOAT16, _T.DOUBLE: _T.FLOAT}
 
 def is_lossless(source: ir.DataType, target: ir.DataType) -> bool:
     if source == _T.BOOL:
-        return target in _INTEGERS or target in facts.FLOAT_TYPES
-    if source in _INTEGERS and target in _INTEGERS:
+        return target in facts.INTEGER_TYPES or target in facts.FLOAT_TYPES
+    if source in facts.INTEGER_TYPES and target in facts.INTEGER_TYPES:
         return bool(np.can_cast(source.numpy(), target.numpy()))
     return target in _WIDER_FLOATS.get(source, ())
 
@@ -38,7 +37,7 @@ def simplify_cast(g: Builder, node: ir.Node) -> Replacement | None:
         return x
     if node.op_type == "CastLike":
         return g.Cast(x, to=int(target), **attributes(node))
-    if (earlier := producer(x, "Cast")) is not None and target in (*_INTEGERS, *facts.FLOAT_TYPES, _T.BOOL):
+    if (earlier := producer(x, "Cast")) is not None and target in (*facts.INTEGER_TYPES, *facts.FLOAT_TYPES, _T.BOOL):
         source = operands(earlier)[0]
         if is_lossless(facts.dtype(source), facts.dtype(x)):
             return g.cast(source, target)

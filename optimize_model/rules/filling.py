@@ -14,8 +14,7 @@ from ..graph.nodes import attribute, need, op, operands, producer
 from ..graph.ops import RESHAPES
 from ..graph.positions import Positions
 from ..graph.rule import Replacement, RuleSet
-from .broadcasting import unexpanded
-from .operands import is_single
+from .operands import is_single, unexpanded
 
 final = RuleSet()
 

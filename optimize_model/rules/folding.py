@@ -21,24 +21,7 @@ rules = RuleSet()
 SMALL = 2048  # bytes: a constant this small may be copied or grown
 LAZY = 1 << 16  # bytes: a larger one is computed when it is written
 MAX_FOLDED = 1 << 31  # bytes
-_EXACT_IN_NUMPY = frozenset(
-    ir.DataType[name]
-    for name in [
-        "BOOL",
-        "DOUBLE",
-        "FLOAT",
-        "FLOAT16",
-        "BFLOAT16",
-        "INT8",
-        "INT16",
-        "INT32",
-        "INT64",
-        "UINT8",
-        "UINT16",
-        "UINT32",
-        "UINT64",
-    ]
-)
+_EXACT_IN_NUMPY = frozenset({ir.DataType.BOOL, *facts.INTEGER_TYPES, *facts.FLOAT_TYPES})
 
 
 @rules.on(*FOLDABLE)

@@ -10,8 +10,7 @@ from ..graph import facts, opsets
 from ..graph.builder import Builder
 from ..graph.nodes import both_orders, need, op, operands, optional, private_producer, producer
 from ..graph.rule import Replacement, RuleSet
-from .arithmetic import scaled
-from .operands import uniform
+from .operands import scaled, uniform
 
 rules = RuleSet()
 final = RuleSet()
@@ -47,10 +46,7 @@ def settle_where(g: Builder, node: ir.Node) -> Replacement | None:
 def absorb_operand(g: Builder, node: ir.Node) -> Replacement | None:
     """False decides an And, true an Or, and 0 a product of integers."""
     result, decisive = node.outputs[0], op(node) == "Or"
-    if (
-        any(uniform(value) == decisive for value, _ in both_orders(node))
-        and not facts.dtype(result).is_floating_point()
-    ):
+    if any(uniform(value) == decisive for value in node.inputs) and not facts.dtype(result).is_floating_point():
         return g.expand(g.scalar(decisive, result), facts.shape(result))
     return None
 
@@ -69,9 +65,9 @@ def negate_comparison(g: Builder, node: ir.Node) -> Replacement | None:
 def leaky_relu(g: Builder, node: ir.Node) -> Replacement | None:
     """Keeping positive numbers and scaling the others is LeakyRelu."""
     condition, *branches = operands(node)
-    comparison = producer(condition, *_ABOVE, *_BELOW)
-    for x, zero in both_orders(comparison) if comparison else ():
-        assert comparison is not None
+    if (comparison := producer(condition, *_ABOVE, *_BELOW)) is None:
+        return None
+    for x, zero in both_orders(comparison):
         kept, other = branches if (op(comparison) in _ABOVE) == (x is comparison.inputs[0]) else branches[::-1]
         if kept is x and facts.scalar_for(zero, x) == 0 and (slope := scaled(other)) is not None and slope[0] is x:
             need(facts.dtype(x) in (ir.DataType.FLOAT, ir.DataType.FLOAT16), "LeakyRelu's slope is a float32")

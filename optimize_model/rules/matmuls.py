@@ -21,8 +21,7 @@ from ..graph.nodes import (
 )
 from ..graph.ops import RESHAPES
 from ..graph.rule import Replacement, RuleSet
-from .arithmetic import scaled, times
-from .operands import need_free_rounding, need_full_precision
+from .operands import need_free_rounding, need_full_precision, scaled, times
 
 final = RuleSet()
 

@@ -11,7 +11,7 @@ from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import Shape
 from ..graph.evaluate import MOVEMENT
-from ..graph.nodes import need, op, operands
+from ..graph.nodes import attribute, both_orders, need, op, operands, producer
 from ..graph.ops import BROADCASTING, COMPARISONS, ELEMENTWISE
 
 _SCAN_LIMIT = 1 << 16  # elements; a larger constant is a weight
@@ -60,3 +60,30 @@ def need_full_precision(value: ir.Value) -> None:
 def is_single(value: ir.Value) -> bool:
     """Whether the tensor has one element, which broadcasts alike against any layout."""
     return all(dim == 1 for dim in facts.shape(value))
+
+
+def scaled(value: ir.Value) -> tuple[ir.Value, float] | None:
+    """`x` and `factor`, if the value is a float `x` multiplied or divided by a constant scalar."""
+    node = producer(value, "Mul", "Div")
+    if node is None or not facts.is_float(value):
+        return None
+    for x, other in both_orders(node)[: 2 if op(node) == "Mul" else 1]:
+        if number := facts.scalar_for(other, x):
+            return x, number if op(node) == "Mul" else 1 / number
+    return None
+
+
+def times(g: Builder, x: ir.Value, factor: float) -> ir.Value:
+    dtype = facts.dtype(x)
+    need(float(dtype.tiny) <= abs(factor) <= float(dtype.max), "the joint factor does not fit the type")
+    return g.Mul(x, g.scalar(factor, x))
+
+
+def unexpanded(g: Builder, value: ir.Value) -> ir.Value:
+    """The small tensor that `value` repeats, or else `value`."""
+    if (node := producer(value, "Expand")) is not None:
+        return operands(node)[0]
+    if (node := producer(value, "ConstantOfShape")) is not None:
+        fill = attribute(node, "value")
+        return g.constant(0 if fill is None else fill.numpy().reshape(()), facts.dtype(value))
+    return value

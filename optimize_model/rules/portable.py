@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ..graph import facts, opsets
 from ..graph.builder import Builder
 from ..graph.dims import Shape
-from ..graph.nodes import attribute, both_orders, need, op, operands, private_producer, producer
+from ..graph.nodes import Refusal, attribute, both_orders, need, op, operands, private_producer, producer
 from ..graph.ops import RESHAPES
 from ..graph.rule import Replacement, RuleSet
 from .matmuls import is_outer_product
@@ -66,9 +66,8 @@ def _made_by(value: ir.Value, *ops: str) -> ir.Node:
     """The operator behind a value, past any casts of numbers to floats."""
     while (cast := producer(value, "Cast")) and facts.is_float(value) and not producer(cast.inputs[0], "Not"):
         value = operands(cast)[0]
-    node = producer(value, *ops)
-    need(node, "it is not a cross-entropy")
-    assert node is not None
+    if (node := producer(value, *ops)) is None:
+        raise Refusal("it is not a cross-entropy")
     return node
 
 

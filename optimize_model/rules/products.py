@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -13,7 +12,6 @@ from ..graph.dims import Dim, product
 from ..graph.nodes import (
     attribute,
     both_orders,
-    is_private,
     need,
     only_first_output_used,
     op,
@@ -30,57 +28,6 @@ rules = RuleSet()
 
 _HIDDEN = "0123456789"  # labels for the axes of an ellipsis
 _SWAP = [1, 0, 2]
-
-
-@dataclass(frozen=True)
-class Projection:
-    """`x @ weight + bias`, with a fixed matrix and a fixed vector."""
-
-    x: ir.Value
-    weight: ir.Value
-    bias: ir.Value | None
-
-
-def without_bias(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
-    """The tensor and the fixed vector that `value` adds to each of its rows; or `value` and None."""
-    for x, bias in both_orders(add) if (add := producer(value, "Add")) is not None else ():
-        dims = facts.fact(x).shape
-        if dims and facts.is_fixed(bias) and facts.fact(bias).shape == dims[-1:]:
-            return x, bias
-    return value, None
-
-
-def read_projection(value: ir.Value) -> Projection | None:
-    unbiased, bias = without_bias(value)
-    node = producer(unbiased, "MatMul") if bias is None else private_producer(unbiased, "MatMul")
-    if node is None:
-        return None
-    x, weight = operands(node)
-    # The runtime computes with integers where it finds a dequantized weight in place.
-    is_matrix = facts.is_fixed(weight) and facts.rank(weight) == 2 and not producer(weight, "DequantizeLinear")
-    return Projection(x, weight, bias) if is_matrix else None
-
-
-def joined_projection(g: Builder, parts: Sequence[ir.Value]) -> Projection | None:
-    """One projection whose columns are the parts side by side, if nothing else needs them."""
-    if len(set(parts)) < len(parts) or not all(map(is_private, parts)):
-        return None
-    if (split := producer(parts[0], "Split")) is not None:
-        whole = operands(split)[0]
-        in_order = list(split.outputs) == list(parts) and facts.axis_of(split, 0) == facts.rank(whole) - 1
-        return read_projection(whole) if in_order and is_private(whole) else None
-    found = [projection for part in parts if (projection := read_projection(part))]
-    if len({projection.weight for projection in found}) < len(parts) or len({projection.x for projection in found}) > 1:
-        return None
-    weight = g.Concat(*(projection.weight for projection in found), axis=1)
-    return Projection(found[0].x, weight, joined_biases(g, parts, [projection.bias for projection in found]))
-
-
-def joined_biases(g: Builder, parts: Sequence[ir.Value], biases: Sequence[ir.Value | None]) -> ir.Value | None:
-    if all(bias is None for bias in biases):
-        return None
-    zeros = [g.constant([0] * facts.width(part), facts.dtype(part)) for part in parts]
-    return g.Concat(*(bias or zero for bias, zero in zip(biases, zeros)), axis=0)
 
 
 def _labels(term: str, rank: int) -> str:
@@ -174,5 +121,4 @@ def _project(g: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
     if attribute(node, "transB", 0):
         need(facts.is_constant(weight), "the weight is dequantized as it is")
         weight = g.Transpose(weight, perm=[1, 0])
-    result = g.MatMul(x, weight)
-    return result if bias is None else g.Add(result, bias)
+    return g.add_bias(g.MatMul(x, weight), bias)

@@ -10,7 +10,7 @@ from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import Dim
 from ..graph.infer.movement import slice_position
-from ..graph.nodes import Refusal, need, op, operands, optional, private_producer, producer, sole_consumer
+from ..graph.nodes import Refusal, need, op, operands, private_producer, producer, sole_consumer
 from ..graph.ops import RESHAPES
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import SELECTIONS
@@ -30,15 +30,6 @@ class Piece:
     length: Dim
 
 
-def _sliced_axes(node: ir.Node) -> list[int]:
-    given, rank = optional(node, 3), facts.rank(operands(node)[0])
-    return [axis % rank for axis in (range(facts.width(operands(node)[1])) if given is None else facts.integers(given))]
-
-
-def _steps(node: ir.Node) -> list[int]:
-    return [1] * len(_sliced_axes(node)) if optional(node, 4) is None else facts.integers(node.inputs[4])
-
-
 def read_piece(g: Builder, value: ir.Value) -> Piece | None:
     node = producer(value, *SELECTIONS)
     try:
@@ -50,8 +41,8 @@ def read_piece(g: Builder, value: ir.Value) -> Piece | None:
 def _piece(g: Builder, node: ir.Node, value: ir.Value) -> Piece:
     source = operands(node)[0]
     if op(node) == "Slice":
-        need(_steps(node) == [1], "it has steps or several axes")
-        (axis,), (start,) = _sliced_axes(node), facts.contents(node.inputs[1])
+        need(facts.slice_steps(node) == [1], "it has steps or several axes")
+        (axis,), (start,) = facts.sliced_axes(node), facts.contents(node.inputs[1])
         return Piece(source, axis, slice_position(g.sizes, start, facts.shape(source)[axis]), facts.shape(value)[axis])
     axis = facts.axis_of(node, 0)
     if op(node) == "Split":
@@ -108,10 +99,10 @@ def merge_slices(g: Builder, node: ir.Node) -> Replacement | None:
     inner = private_producer(node.inputs[0], "Slice")
     if inner is None:
         return None
-    axes = _sliced_axes(inner) + _sliced_axes(node)
+    axes = facts.sliced_axes(inner) + facts.sliced_axes(node)
     if len(set(axes)) == len(axes):
         starts, ends = (facts.integers(inner.inputs[i]) + facts.integers(node.inputs[i]) for i in (1, 2))
-        return g.Slice(inner.inputs[0], starts, ends, axes, _steps(inner) + _steps(node))
+        return g.Slice(inner.inputs[0], starts, ends, axes, facts.slice_steps(inner) + facts.slice_steps(node))
     first, second = _piece(g, inner, inner.outputs[0]), _piece(g, node, node.outputs[0])
     start = facts.static(first.start + second.start)
     return g.slice(first.source, first.axis, start, start + facts.static(second.length))

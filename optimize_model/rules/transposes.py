@@ -7,6 +7,7 @@ import onnx_ir as ir
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import Shape
+from ..graph.heads import HEADS_FIRST
 from ..graph.nodes import attribute, is_private, only_first_output_used, op, operands, private_producer, producer
 from ..graph.ops import ELEMENTWISE, NORMS
 from ..graph.rule import Replacement, RuleSet
@@ -16,12 +17,11 @@ rules = RuleSet()
 final = RuleSet()
 
 _MAX_REGION = 24  # nodes
-_HEADS_FIRST = [0, 2, 1, 3]
 
 
 def _commutes(node: ir.Node, perm: list[int]) -> bool:
     last = len(perm) - 1
-    if len(facts.fact(node.outputs[0]).shape or ()) != len(perm):
+    if facts.known_rank(node.outputs[0]) != len(perm):
         return False
     if op(node) in NORMS:
         per_column = all(value is None or facts.rank(value) <= 1 for value in node.inputs[1:])
@@ -107,9 +107,9 @@ def rotate_heads_first(g: Builder, node: ir.Node) -> Replacement | None:
     split = private_producer(node.inputs[0], "Reshape")
     rotary = private_producer(split.inputs[0], "RotaryEmbedding") if split else None
     merge = producer(rotary.inputs[0], "Reshape") if rotary else None
-    if rotary is None or merge is None or facts.permutation(node) != _HEADS_FIRST:
+    if rotary is None or merge is None or facts.permutation(node) != HEADS_FIRST:
         return None
-    x, dims = _undone(operands(merge)[0], _HEADS_FIRST), facts.shape(node.outputs[0])
+    x, dims = _undone(operands(merge)[0], HEADS_FIRST), facts.shape(node.outputs[0])
     (batch, heads, length, width), tokens = dims, facts.shape(merge.outputs[0])
     if x is None or facts.shape(x) != dims or tokens != (batch, length, heads * width):
         return None

@@ -7,16 +7,7 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.nodes import (
-    attribute,
-    both_orders,
-    is_private,
-    need,
-    op,
-    operands,
-    optional,
-    private_producer,
-)
+from ..graph.nodes import attribute, both_orders, is_private, need, op, operands, optional, private_producer
 from ..graph.rule import Replacement, RuleSet
 from .operands import aligned, need_free_rounding, need_full_precision, uniform
 
@@ -127,5 +118,4 @@ def _into_layer(g: Builder, x: ir.Value, axis: int, scale: np.ndarray, shift: np
         bias = None
     if op(layer) != "MatMul":
         return g.copy(layer, layer.inputs[0], weight, bias, *layer.inputs[3:], beta=None)
-    product = g.MatMul(layer.inputs[0], weight)
-    return product if bias is None else g.Add(product, bias)
+    return g.add_bias(g.MatMul(layer.inputs[0], weight), bias)

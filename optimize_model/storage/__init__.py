@@ -2,12 +2,15 @@
 
 from .files import check_writable, copy_atomically, make_folder, write_atomically
 from .loading import load_model
+from .names import UniqueNames
 from .parsing import side_files, stored_size
 from .staging import Staged, stage
+from .traversal import subgraphs
 from .weights import fingerprint, release
 
 __all__ = [
     "Staged",
+    "UniqueNames",
     "check_writable",
     "copy_atomically",
     "fingerprint",
@@ -17,5 +20,6 @@ __all__ = [
     "side_files",
     "stage",
     "stored_size",
+    "subgraphs",
     "write_atomically",
 ]

@@ -4,13 +4,14 @@ onnx-ir's own pass takes time quadratic in the calls of one function, and refuse
 the model's even where its operators are the same.
 """
 
-from collections import Counter
+from collections.abc import Iterator
 
 import onnx
 import onnx_ir as ir
 
 from ..errors import InputError
-from .traversal import graphs_under, subgraphs
+from .names import UniqueNames
+from .traversal import subgraphs
 
 # A function here is the fallback for an operator that ONNX Runtime has a kernel for.
 _KEPT_DOMAIN = "com.microsoft"
@@ -21,7 +22,7 @@ def inline_functions(model: ir.Model) -> None:
     """Needs sorted bodies and no recursion. Only functions that are still called remain."""
     if not model.functions:
         return
-    _inline_calls(model.graph, model, _Names(model.graph))
+    _inline_calls(model.graph, model, UniqueNames(_names_in(model.graph)))
     called: set[ir.OperatorIdentifier] = set()
     pending = [model.graph]
     while pending:
@@ -33,27 +34,14 @@ def inline_functions(model: ir.Model) -> None:
         del model.functions[identifier]
 
 
-class _Names:
-    """Hands out names that no node or value of the model has."""
-
-    def __init__(self, root: ir.Graph) -> None:
-        self._taken: set[str | None] = set()
-        self._attempts: Counter[str] = Counter()
-        for graph in graphs_under(root):
-            self._taken.update(graph.initializers, (value.name for value in graph.inputs))
-            for node in graph:
-                self._taken.update([node.name], (value.name for value in node.outputs))
-
-    def fresh(self, wish: str) -> str:
-        name = wish
-        while name in self._taken:
-            self._attempts[wish] += 1
-            name = f"{wish}_{self._attempts[wish]}"
-        self._taken.add(name)
-        return name
+def _names_in(root: ir.Graph) -> Iterator[str | None]:
+    for graph in (root, *root.subgraphs()):
+        yield from (*graph.initializers, *(value.name for value in graph.inputs))
+        for node in graph:
+            yield from (node.name, *(value.name for value in node.outputs))
 
 
-def _inline_calls(graph: ir.Graph, model: ir.Model, names: _Names) -> None:
+def _inline_calls(graph: ir.Graph, model: ir.Model, names: UniqueNames) -> None:
     # The iteration also visits the nodes that it inserts, which inlines nested calls.
     for node in graph:
         function = model.functions.get(node.op_identifier())
@@ -67,7 +55,7 @@ def _inline_calls(graph: ir.Graph, model: ir.Model, names: _Names) -> None:
 class _Call:
     """One copy of a function's body."""
 
-    def __init__(self, node: ir.Node, function: ir.Function, model: ir.Model, names: _Names) -> None:
+    def __init__(self, node: ir.Node, function: ir.Function, model: ir.Model, names: UniqueNames) -> None:
         if len(node.inputs) > len(function.inputs) or len(node.outputs) > len(function.outputs):
             raise InputError(f"a call of function {function.name!r} has too many inputs or outputs; {_REMEDY}")
         self._node, self._function, self._model, self._names = node, function, model, names
@@ -94,7 +82,7 @@ class _Call:
         graph.remove(self._node, safe=True)
 
     def _fresh(self, name: str) -> str:
-        return self._names.fresh(f"{self._node.name or self._function.name}/{name}")
+        return self._names.claim(f"{self._node.name or self._function.name}/{name}")
 
     def _copy_value(self, value: ir.Value) -> ir.Value:
         # Types and shapes in a body may describe another call, so they are left to inference.

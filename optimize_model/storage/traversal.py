@@ -1,6 +1,6 @@
 """Walks over the graphs and tensors of a model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -16,13 +16,6 @@ def subgraphs(node: ir.Node) -> Sequence[ir.Graph]:
         if attribute.type in (_GRAPH, _GRAPHS) and not attribute.is_ref():
             found += [attribute.value] if attribute.type == _GRAPH else attribute.value
     return found
-
-
-def graphs_under(graph: ir.Graph) -> Iterator[ir.Graph]:
-    yield graph
-    for node in graph:
-        for subgraph in subgraphs(node):
-            yield from graphs_under(subgraph)
 
 
 def replace_tensors(model: ir.Model, change: TensorChange) -> None:

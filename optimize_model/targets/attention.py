@@ -9,12 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph import facts
+from ..graph.attention import BIAS, KEY, KEY_MASK, PAST_KEY, PAST_VALUE, QUERY, VALUE
 from ..graph.builder import Builder
 from ..graph.dims import Dim
 from ..graph.heads import separated, side_by_side
 from ..graph.nodes import attribute, is_private, operands, optional, producer
 from ..graph.rule import Replacement, RuleSet
-from ..rules.products import joined_biases, joined_projection, without_bias
+from ..rules.linear import joined_biases, joined_projection, without_bias
 from .kernels import has_kernel, need_kernel
 from .masks import band, floor_of, floored, is_right_padded
 
@@ -43,8 +44,8 @@ class _Lowering:
     def __init__(self, g: Builder, node: ir.Node) -> None:
         self.g, self.node = g, node
         self.query, self.key, self.value = operands(node)[:3]
-        self.bias, self.key_mask = optional(node, 3), optional(node, 4)
-        self.pasts = list(operands(node)[5:])
+        self.bias, self.key_mask = optional(node, BIAS), optional(node, KEY_MASK)
+        self.pasts = list(operands(node)[PAST_KEY:])
         self.heads: int = attribute(node, "heads")
         self.kv_heads: int = attribute(node, "kv_heads")
         self.scale: float = attribute(node, "scale")
@@ -153,13 +154,7 @@ class _Lowering:
         def for_each_sequence(length: Dim) -> ir.Value:
             return g.expand(g.cast(g.shape_tensor([length]), INT32), (self.batch,))
 
-        inputs: list[ir.Value | None] = [
-            self.query,
-            self.key,
-            self.value,
-            optional(self.node, 5),
-            optional(self.node, 6),
-        ]
+        inputs = [optional(self.node, slot) for slot in (QUERY, KEY, VALUE, PAST_KEY, PAST_VALUE)]
         inputs += [for_each_sequence(self.keys - 1), g.cast(g.shape_tensor([self.keys]), INT32), None, None, None]
         inputs += [self._bias(padding=True, windowed=True, floor=self.guarded)]
         if self._continues_batch():

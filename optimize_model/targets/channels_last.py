@@ -39,7 +39,7 @@ def lower_group_norm(g: Builder, node: ir.Node) -> Replacement | None:
 
 def keep_channels_last(program: Program) -> None:
     """Without a group norm nothing asks for this layout, and a model keeps its own."""
-    if any(op(node) == "ms.GroupNorm" for node in program.graph.all_nodes()):
+    if program.has("ms.GroupNorm"):
         rewrite(program, RuleSet(CANONICAL, rules))
 
 
@@ -68,7 +68,7 @@ def nhwc_conv(g: Builder, node: ir.Node) -> Replacement | None:
 def sink_transpose(g: Builder, node: ir.Node) -> Replacement | None:
     """A step that does not mind the layout works on the channels-last form of its inputs."""
     data = operands(node) if op(node) == "Concat" else data_inputs(node)
-    if len(facts.fact(node.outputs[0]).shape or ()) != 4:
+    if facts.known_rank(node.outputs[0]) != 4:
         return None
     turned = [_is_turned(g, value) for value in data]
     if not any(turned) or not all(done or _is_free_to_turn(value) for done, value in zip(turned, data)):
@@ -100,7 +100,7 @@ def _resized(g: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
 
 def _is_turned(g: Builder, value: ir.Value) -> bool:
     """Whether the value is a picture that is transposed from its channels-last form."""
-    if len(facts.fact(value).shape or ()) != 4:
+    if facts.known_rank(value) != 4:
         return False
     view, chain = read_view(value, g.sizes)
     try:

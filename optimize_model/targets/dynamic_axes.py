@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Mapping
 
 import numpy as np
@@ -22,10 +23,10 @@ from ..graph.evaluate import FOLDABLE, evaluate
 from ..graph.facts import fact
 from ..graph.finish import spell
 from ..graph.infer import infer
-from ..graph.nodes import Refusal, attribute, describe, need, op, operands, optional, subgraphs
+from ..graph.nodes import Refusal, attribute, describe, need, op, operands, optional
 from ..graph.ops import BROADCASTING
 from ..graph.program import Program
-from ..graph.scope import Scope
+from ..storage import subgraphs
 from .stretching import Stretcher
 
 BATCH, LENGTH = "batch_size", "sequence_length"
@@ -67,8 +68,7 @@ class _Walk:
     def __init__(
         self, program: Program, before: dict[ir.Value, Shape | None], reshaping: set[ir.Node], exported: dict[Dim, int]
     ) -> None:
-        graph = program.graph
-        self._g = Builder(program, Scope(graph, program.sizes(graph), None, graph.inputs))
+        self._g = Builder.between_sweeps(program)
         self._before = before
         self._reshaping = reshaping
         self._exported = exported  # the size that each new symbol had
@@ -149,7 +149,7 @@ class _Walk:
     def _reshape(self, node: ir.Node) -> None:
         """Each symbolic factor goes to the axis that its exported size lay in."""
         x, old = operands(node)[0], self._shape_before(node.outputs[0])
-        ends = list(itertools.accumulate(old, lambda a, b: a * b))
+        ends = list(itertools.accumulate(old, operator.mul))
         fixed, symbolic, reached = list(old), list[Dim]([1] * len(old)), 1
         for factor, size in self._factors(x):
             start, reached = reached, reached * size

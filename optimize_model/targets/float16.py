@@ -11,9 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph import facts
-from ..graph.nodes import Refusal, attribute, describe, op, operands, producer, subgraphs
+from ..graph.nodes import Refusal, attribute, describe, op, operands, producer, replace_output
 from ..graph.program import Program
 from ..graph.rule import RuleSet
+from ..storage import subgraphs
 from .kernels import F16, F32
 from .precision import (
     ANY_TYPE,
@@ -157,8 +158,7 @@ class _Conversion:
         result.type, result.shape, result.doc_string = ir.TensorType(dtype), value.shape, value.doc_string
         if value.producer() is not None:
             result.name, value.name = value.name, result.name
-        for place in [place for place, other in enumerate(graph.outputs) if other is value]:
-            graph.outputs[place] = result
+        replace_output(graph, value, result)
 
 
 def _node(name: str, *inputs: ir.Value, **attrs: int) -> ir.Node:

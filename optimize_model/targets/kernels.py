@@ -132,7 +132,7 @@ def _check_node(program: Program, node: ir.Node) -> None:
         return
     if program.target == "cuda" and dtype not in KERNELS[name][1] and dtype in KERNELS[name][0]:
         note = f"CUDA has no {node.op_type} kernel for {dtype.name.lower()}: the input's nodes will run on the CPU"
-        program.notes += [] if note in program.notes else [note]
+        program.note_once(note)
         return
     need_kernel(program, name, dtype)
     need_limits(node.outputs[0])

@@ -8,11 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph import facts
+from ..graph.attention import BIAS
 from ..graph.evaluate import MOVEMENT
 from ..graph.facts import fact
-from ..graph.nodes import CORE, attribute, op, optional, producer, subgraphs
+from ..graph.nodes import CORE, attribute, op, optional, producer
 from ..graph.ops import ELEMENTWISE, NORMS, REDUCTIONS
-from ..storage import release
+from ..storage import release, subgraphs
 from .kernels import F16, F32, KERNELS
 from .ranges import Peaks
 
@@ -22,7 +23,7 @@ MASKED = -LARGEST  # leaves room to add two masks and a score
 _LARGEST_SCORE = LARGEST / 4  # a mask must still outweigh it
 
 # The input that takes an additive mask. It is clamped, so its size does not decide the node's type.
-BIAS_INPUT = {"core.Attention": 3, "Attention": 3, "ms.Attention": 5, "ms.MultiHeadAttention": 5}
+BIAS_INPUT = {"core.Attention": BIAS, "Attention": 3, "ms.Attention": 5, "ms.MultiHeadAttention": 5}
 BIAS_INPUT["ms.GroupQueryAttention"] = 10
 # Inputs that are float32 whatever the data is.
 FLOAT32_INPUTS = dict.fromkeys(("Resize", "core.GroupNorm", "ms.GroupNorm", "ms.SkipGroupNorm"), (1, 2))

@@ -14,7 +14,7 @@ from ..graph.driver import rewrite
 from ..graph.nodes import attribute, attributes, describe, op, operands, optional, private_producer
 from ..graph.program import Program
 from ..graph.rule import Replacement, RuleSet
-from ..rules.products import without_bias
+from ..rules.linear import without_bias
 from .quantize_plan import PRODUCTS, Plan, make_plan
 from .quantize_weights import BLOCKS, CHANNELS, ROWS, Matrix, Rounded, Rounder
 

@@ -93,7 +93,7 @@ class Stretcher:
 
     def _sliced(self, node: ir.Node, axis: int, dim: Dim, depth: int) -> ir.Value | None:
         x, steps = operands(node)[0], optional(node, 4)
-        axes = [own % facts.rank(x) for own in facts.integers(node.inputs[3])]
+        axes = facts.sliced_axes(node)
         if axis not in axes:
             return self._g.copy(node, self.stretch(x, axis, dim, depth), *node.inputs[1:])
         (start, *_), plain = facts.integers(node.inputs[1]), steps is None or facts.integers(steps) == [1]

@@ -13,7 +13,7 @@ from ...graph.dims import Dim, Shape
 from ...graph.nodes import Refusal, describe, op, operands
 from ...graph.ops import LAYOUT
 from ...graph.view import MAX_CHAIN, View, build
-from ...rules.arithmetic import scaled
+from ...rules.operands import scaled
 
 
 @dataclass(frozen=True)

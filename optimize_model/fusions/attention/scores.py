@@ -12,11 +12,11 @@ import onnx_ir as ir
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import Atom, Shape
-from ...graph.nodes import Refusal, both_orders, describe, need, op, operands, optional, producer
+from ...graph.nodes import Refusal, both_orders, describe, maker_of, need, op, operands, optional, producer
 from ...graph.ops import LAYOUT
 from ...graph.rule import Replacement, RuleSet
 from ...graph.view import Factor, View, build
-from ...rules.arithmetic import scaled
+from ...rules.operands import scaled
 from ...targets.masks import HIDES, is_absolute
 from .block import Adjustment, Block, broadcast, for_each_query, read_operand
 from .write import write
@@ -35,9 +35,7 @@ class _Link(NamedTuple):
 
     @property
     def node(self) -> ir.Node:
-        node = self.result.producer()
-        assert node is not None
-        return node
+        return maker_of(self.result)
 
 
 def _back_to_softmax(value: ir.Value) -> list[_Link] | None:
@@ -131,8 +129,7 @@ class _Reader:
         return block
 
     def _operands(self, values: View) -> Block:
-        product = self.links[0].operand.producer()
-        assert product is not None
+        product = maker_of(self.links[0].operand)
         need(min(map(facts.rank, operands(product))) >= 2, f"{describe(product)} multiplies by a vector")
         (left, left_scale), (right, right_scale) = (read_operand(self.g, value) for value in operands(product))
         # A bias may have a larger batch than the product, which then starts out with that batch.
@@ -236,6 +233,11 @@ def _need_private(links: list[_Link], product: ir.Node) -> None:
 @rules.on("MatMul", name="attention")
 def fuse_attention(g: Builder, node: ir.Node) -> Replacement | None:
     """Values weighed by a softmax of queries times keys are one attention operator."""
+    return read_attention(g, node)
+
+
+def read_attention(g: Builder, node: ir.Node) -> dict[ir.Value, ir.Value] | None:
+    """The replacements for the product's result and for the caches; None if no softmax weighs either operand."""
     for transposed, (weights, values) in enumerate(both_orders(node)):
         if (after := _back_to_softmax(weights)) is None:
             continue

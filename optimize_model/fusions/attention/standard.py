@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import exact_quotient
-from ...graph.heads import separated
+from ...graph.heads import HEADS_FIRST, separated
 from ...graph.nodes import attribute, is_used, need, operands, optional
 from ...graph.rule import Replacement, RuleSet
 from ...graph.view import build
@@ -53,6 +53,6 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
         block.adjustments.append(Adjustment(kind, reshaped(view, (*rows, keys)), -math.inf))
     attended, presents = write(g, block, block.dtype)
     by_head = reshaped(attended, (batch, heads, length, attended.shape[-1]))
-    result = reshaped(by_head.transposed([0, 2, 1, 3]), facts.shape(node.outputs[0])) if merged else by_head
+    result = reshaped(by_head.transposed(HEADS_FIRST), facts.shape(node.outputs[0])) if merged else by_head
     outputs = [build(g, result), presents.get(key, key), presents.get(value, value)]
     return {**presents, **dict(zip(node.outputs, outputs))}

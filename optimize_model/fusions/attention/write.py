@@ -1,9 +1,4 @@
-"""Writes a block as `core.Attention`.
-
-Inputs: query (B, S, N*H); key and value, (B, L, G*H) or (B, G, L, H); bias (B|1, N|1, S|1, T|1); key mask (B, T); past
-key and past value (B, G, P, H). The last four are optional. Outputs: (B, S, N*Hv), and with a past the two presents.
-Attributes: `heads`, `kv_heads`; `scale`, `softcap`, `guarded` (see `Block`); `causal`, `window`, `fill` (see `Mask`).
-"""
+"""Writes a block as `core.Attention`, which `graph/attention.py` describes."""
 
 from __future__ import annotations
 
@@ -15,6 +10,7 @@ import onnx_ir as ir
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import Dim, Shape, product
+from ...graph.heads import HEADS_FIRST
 from ...graph.nodes import both_orders, describe, need, operands, producer
 from ...graph.view import View, build, coalesce, size_of
 from ...rules.operands import aligned
@@ -120,7 +116,7 @@ def _adjusted(g: Builder, block: Block, heads: Heads, query: ir.Value) -> tuple[
         elif step.kind in ("Mul", "Div"):
             dims = facts.shape(query)
             by_head = g.reshape(query, (*dims[:2], heads.count, block.query.shape[-1]))
-            query = g.reshape(g.op(step.kind, by_head, g.transpose(operand, [0, 2, 1, 3])), dims)
+            query = g.reshape(g.op(step.kind, by_head, g.transpose(operand, HEADS_FIRST)), dims)
             bias = bias and g.op(step.kind, bias, operand)
         elif bias is None:
             bias = operand if step.kind == "Add" else g.Neg(operand)

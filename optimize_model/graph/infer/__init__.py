@@ -6,9 +6,10 @@ import contextlib
 
 import onnx_ir as ir
 
+from ...storage import subgraphs
 from ..evaluate import FOLDABLE
 from ..facts import Fact, fact, set_fact
-from ..nodes import Refusal, op, subgraphs
+from ..nodes import Refusal, op
 from ..sizes import Sizes
 from . import compute, fused, movement  # noqa: F401  (they register their rules)
 from .call import SHAPE_RULES, Call, Inferred, infers, result_type

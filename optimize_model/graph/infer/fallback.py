@@ -5,10 +5,10 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
+from ...storage import subgraphs
 from .. import facts
 from ..dims import Dim
 from ..facts import Fact
-from ..nodes import subgraphs
 from .call import Call
 
 _SMALL = 64  # elements of a constant input that ONNX's inference may want to read

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ..attention import PAST_KEY
 from ..dims import Dim, Shape
 from ..facts import Fact
 from .call import Call, Inferred, infers
@@ -97,7 +98,7 @@ def _with_cache(call: Call, result: Shape, new: Shape, past_input: int) -> Infer
 
 @infers("core.Attention")
 def _neutral_attention(call: Call) -> Inferred:
-    return _attend(call, call.attribute("heads"), call.attribute("kv_heads"), past_input=5)
+    return _attend(call, call.attribute("heads"), call.attribute("kv_heads"), past_input=PAST_KEY)
 
 
 @infers("ms.MultiHeadAttention")

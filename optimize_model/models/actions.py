@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..fusions import padding, rows
 from ..graph.facts import HALF_TYPES
 from ..graph.program import Program
 from ..graph.rule import RuleSet
-from ..targets import dynamic_axes, float16, quantize
+from ..interface import dynamic_axes, last_logits
+from ..savings import padding
+from ..targets import float16, quantize
 from ..targets.ranges import Sampler
 from .options import FusionOptions
 from .signature import Axis, Kind, Role, Signature
@@ -28,7 +29,7 @@ class Actions:
 
     def keep_last_logits(self, program: Program) -> None:
         vocabularies = [spec.limit for spec in self.signature.with_role(Role.IDS)]
-        rows.keep_last_logits(program, causal=self.signature.causal, vocabularies=vocabularies)
+        last_logits.keep_last_logits(program, causal=self.signature.causal, vocabularies=vocabularies)
 
     def plan_packing(self, program: Program) -> None:
         padding.plan_packing(program, zero_outputs=self.options.remove_padding)

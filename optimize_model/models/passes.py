@@ -15,24 +15,21 @@ from ..fusions import (
     group_norm,
     norms,
     packed_heads,
-    packing_mode,
-    padding,
     projections,
     qordered,
-    ragged,
     rotary,
-    rows,
     skip_norm,
-    upsampling,
 )
 from ..fusions import gemm_fast_gelu as gemm
 from ..fusions.attention.census import take_census
 from ..graph.program import Program
 from ..graph.rule import Rule, RuleSet
+from ..interface import input_types
 from ..rules import CANONICAL, FINAL, indexing, products
+from ..savings import packing_mode, padding, ragged, rows, upsampling
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
-from ..targets import channels_last, input_types, kernels
+from ..targets import channels_last, kernels
 from ..targets import quantized_fusions as integers
 from ..targets import rotary as rotary_kernels
 from .actions import Actions

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import OptionError
+from ..fusions.packed_heads import columns_by_head
 from ..graph import facts
 from ..graph.attention import BIAS, KEY_MASK, PAST_KEY, is_plain
 from ..graph.builder import Builder
@@ -20,7 +21,6 @@ from ..graph.rule import Replacement, RuleSet
 from ..rules.linear import joined_projection
 from ..targets.kernels import F32, need_kernel
 from ..targets.masks import floor_of, floored, is_right_padded
-from .packed_heads import columns_by_head
 from .padding import NAME, Packing, as_packed, mark_restored, on_tokens, packing_of, plan_packing
 from .rowwise import ROW_WISE
 

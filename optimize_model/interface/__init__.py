@@ -1,0 +1,1 @@
+"""The flags that change a model's inputs or outputs."""

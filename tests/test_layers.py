@@ -1,0 +1,36 @@
+"""Imports inside the package are relative, and point down the table in docs/architecture.md."""
+
+import ast
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "optimize_model"
+
+
+def layers():
+    """The row of each package and top-level module."""
+    table = (ROOT / "docs/architecture.md").read_text().partition("| Package |")[2].partition("\n\n")[0]
+    cells = [row.split("|")[1] for row in table.splitlines()[2:]]
+    return {name: row for row, cell in enumerate(cells) for name in re.findall(r"`(\w+)", cell)}
+
+
+def imports(node):
+    """Those that run, so not the ones for the type checker alone."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        yield node
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports(child)
+
+
+def test_imports_are_relative_and_point_down():
+    rows = layers()
+    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("__*__.py")):
+        parts = path.relative_to(PACKAGE).with_suffix("").parts
+        for node in imports(ast.parse(path.read_text())):
+            where = f"{path}:{node.lineno}"
+            assert not re.match("(from|import) optimize_model", ast.unparse(node)), where
+            if getattr(node, "level", 0) == len(parts):
+                names = [node.module.partition(".")[0]] if node.module else [alias.name for alias in node.names]
+                assert all(rows[name] >= rows[parts[0]] for name in names), where

@@ -3,18 +3,21 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
 import onnx
+import onnx_ir as ir
 
 from .diagnosis import verify_and_explain
 from .errors import NotFusedError, VerificationError
 from .job import Job
 from .models.options import FusionOptions
-from .result import Result
-from .storage import check_writable, load_model, stage
+from .models.rewriting import Rewritten
+from .result import SKIPPED, Result
+from .storage import Staged, check_writable, load_model, stage
+from .verify import Verification
 
 
 def optimize(
@@ -45,23 +48,14 @@ def optimize(
     job.check_opset(will_run=verify)
     if destination:
         check_writable(destination)
-    with contextlib.ExitStack() as files:
-        while True:
-            rewritten = job.rewrite(model)
-            progress("writing")
-            staged = files.enter_context(stage(rewritten.model, destination, external_data=external_data))
-            result = job.describe(rewritten, staged.size, num_heads, hidden_size)
-            if verify:
-                result.verification = verify_and_explain(job, staged.path, rewritten.steps, destination)
-            if (retry := job.with_more_float32(result.verification)) is None:
-                break
-            files.close()
-            job, model = retry, load_model(job.source)
-        if benchmark and result.verification.status != "failed":
+    with _draft(job, model, destination, external_data, verify) as (rewritten, staged, verification):
+        result = job.describe(rewritten, staged.size, num_heads, hidden_size)
+        result.verification = verification
+        if benchmark and verification.status != "failed":
             job.time(staged.path, result)
         result.seconds = time.perf_counter() - started
-        if result.verification.status == "failed":
-            raise VerificationError(f"results differ: {result.verification.reason}", result)
+        if verification.status == "failed":
+            raise VerificationError(f"results differ: {verification.reason}", result)
         if require_fused and not result.fully_optimized:
             raise NotFusedError(f"not fully optimized: {'; '.join(result.shortfalls)}", result)
         if destination:
@@ -69,3 +63,19 @@ def optimize(
         elif not dry_run:
             result.model = staged.to_proto()
     return result
+
+
+@contextlib.contextmanager
+def _draft(
+    job: Job, model: ir.Model, destination: Path | None, external_data: bool | str, verify: bool
+) -> Iterator[tuple[Rewritten, Staged, Verification]]:
+    """The rewritten model under its hidden name. Where float16 proves inexact, it is made again with more float32."""
+    while True:
+        rewritten = job.rewrite(model)
+        job.progress("writing")
+        with stage(rewritten.model, destination, external_data=external_data) as staged:
+            verification = verify_and_explain(job, staged.path, rewritten.steps, destination) if verify else SKIPPED
+            if (retry := job.with_more_float32(verification)) is None:
+                yield rewritten, staged, verification
+                return
+        job, model = retry, load_model(job.source)

@@ -13,6 +13,8 @@ from .models.rewriting import Blocks
 from .verify import Verification
 from .verify.timing import Timing
 
+SKIPPED = Verification("skipped", "verification was turned off")
+
 # Operators that do the work of several, in any domain.
 _FUSED = re.compile(
     "Attention|LayerNorm|RMSNorm|GroupNorm|Gelu|Rotary|Swish|BiasAdd|NhwcConv|Padding$|"
@@ -60,7 +62,7 @@ class Result:
     """The flags that changed results or the interface, and how."""
     notes: list[str]
     warnings: list[str]
-    verification: Verification = field(default=Verification("skipped", "verification was turned off"))
+    verification: Verification = SKIPPED
     timing: Timing | None = None
     seconds: float = 0.0
     model: onnx.ModelProto | None = field(default=None, repr=False)

@@ -5,11 +5,10 @@ import subprocess
 import sys
 
 from click.testing import CliRunner
-from harness import EXPORTS, model_of
+from harness import model_of
 
 from optimize_model.cli import main
 
-BERT = EXPORTS / "bert-optimum-eager-op14.onnx"
 COMMAND = [sys.executable, "-m", "optimize_model"]
 
 

@@ -18,6 +18,7 @@ from optimize_model.verify import verify
 from optimize_model.verify.sampling import sampled_outputs
 
 EXPORTS = Path(__file__).parent / "exports"
+BERT = EXPORTS / "bert-optimum-eager-op14.onnx"
 SIZES = ({"B": 1, "S": 1, "P": 4}, {"B": 3, "S": 7, "P": 0}, {"B": 2, "S": 5, "P": 3})
 
 

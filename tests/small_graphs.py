@@ -60,16 +60,18 @@ def _spiked(feed):
     return feed
 
 
+def accepts(session, feed):
+    try:
+        session.run(None, feed)
+    except Exception:  # ONNX Runtime's errors have no common base
+        return False
+    return True
+
+
 def accepted_feeds(model, *, special=True, empty=True):
     """Inputs of several sizes, empty ones too, as far as the model runs on them."""
     feeds, session = [feeds_for(model, sizes) for sizes in (WITH_EMPTY if empty else SIZES)], session_of(model)
-    accepted = []
-    for feed in feeds + ([_spiked(feeds[1])] if special else []):
-        try:
-            session.run(None, feed)
-            accepted.append(feed)
-        except Exception:  # ONNX Runtime's errors have no common base
-            continue
+    accepted = [feed for feed in feeds + ([_spiked(feeds[1])] if special else []) if accepts(session, feed)]
     assert len(accepted) >= 2
     return accepted
 

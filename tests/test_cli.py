@@ -4,8 +4,8 @@ import sys
 
 import onnx
 import pytest
-from command import BERT, call, refusal, reported, small, start, unfusable
-from harness import EXPORTS
+from command import call, refusal, reported, small, start, unfusable
+from harness import BERT, EXPORTS
 from storage_models import listing, save
 
 from optimize_model import __version__

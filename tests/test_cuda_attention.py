@@ -1,12 +1,11 @@
 """Packed projections, packed tokens, and the last check of the kernels."""
 
 import pytest
-from harness import EXPORTS, model_of, rewritten, verified
+from harness import BERT, EXPORTS, model_of, rewritten, verified
 from small_graphs import graph
 
 from optimize_model.errors import OptionError
 
-BERT = EXPORTS / "bert-optimum-eager-op14.onnx"
 PACKING = {"remove_padding": True, "assume_right_padding": True}
 
 

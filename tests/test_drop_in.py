@@ -2,7 +2,8 @@
 
 import onnx
 import pytest
-from command import BERT, call, reported, small
+from command import call, reported, small
+from harness import BERT
 from storage_models import listing, save
 
 SWITCHES = """

@@ -6,8 +6,8 @@ from dataclasses import fields, replace
 import numpy as np
 import onnx
 import pytest
-from command import BERT, small, unfusable
-from harness import EXPORTS, assert_same, feeds_for, model_of, optimized
+from command import small, unfusable
+from harness import BERT, EXPORTS, assert_same, feeds_for, model_of, optimized
 from storage_models import listing, save
 
 import optimize_model

@@ -6,12 +6,10 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from harness import EXPORTS, feeds_for, model_of, optimized
+from harness import BERT, feeds_for, model_of, optimized
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
 
 from optimize_model import FusionOptions, optimize
-
-BERT = EXPORTS / "bert-optimum-eager-op14.onnx"
 
 
 class Calibration(CalibrationDataReader):

@@ -5,19 +5,12 @@ import os
 import pytest
 from harness import assert_same, feeds_for, rewritten, session_of
 from random_graphs import RandomGraph
+from small_graphs import accepts
 
 SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", 200)))
 SIZES = [
     dict(zip("BSP", sizes)) for sizes in ((2, 3, 4), (1, 1, 1), (1, 5, 2), (3, 1, 1), (0, 2, 3), (2, 0, 1), (2, 2, 0))
 ]
-
-
-def accepted(session, feed):
-    try:
-        session.run(None, feed)
-    except Exception:  # ONNX Runtime's errors have no common base
-        return False
-    return True
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -26,6 +19,6 @@ def test_random_graph(seed):
     model = maker.model(steps=4 + seed % 14)
     session = session_of(model)
     feeds = [feeds_for(model, sizes) for sizes in SIZES if maker.takes_empty or all(sizes.values())]
-    feeds = [feed for feed in feeds if accepted(session, feed)]
+    feeds = [feed for feed in feeds if accepts(session, feed)]
     assert feeds
     assert_same(model, rewritten(model, "onnx" if seed % 2 else "cpu").model, feeds)

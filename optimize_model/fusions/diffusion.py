@@ -70,12 +70,7 @@ def bias_add(g: Builder, node: ir.Node) -> Replacement | None:
     """A projection's bias and the residual are added in one step."""
     for value, skip in both_orders(node):
         parts = split_bias(g, private_producer(value, "Add"))
-        if (
-            parts is not None
-            and skip is not value
-            and facts.rank(skip) == 3
-            and facts.shape(skip) == facts.shape(value)
-        ):
+        if parts and skip is not value and facts.rank(skip) == 3 and facts.shape(skip) == facts.shape(value):
             need_kernel(g.program, "ms.BiasAdd", facts.dtype(value))
             return g.op("ms.BiasAdd", *parts, skip)
     return None

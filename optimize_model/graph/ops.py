@@ -24,5 +24,6 @@ REDUCTIONS = _named(
 # These keep the elements and their order, and change only the shape.
 RESHAPES = _named("Flatten Reshape Squeeze Unsqueeze")
 LAYOUT = RESHAPES | {"Transpose"}
+CONTROL_FLOW = _named("If Loop Scan")
 NORMS = _named("LayerNormalization RMSNormalization")
 RANDOM = _named("Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")

@@ -12,21 +12,12 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.nodes import Refusal, attribute, describe, op, operands, producer, replace_output
+from ..graph.ops import CONTROL_FLOW
 from ..graph.program import Program
 from ..graph.rule import RuleSet
 from ..storage import subgraphs
 from .kernels import F16, F32
-from .precision import (
-    ANY_TYPE,
-    BIAS_INPUT,
-    CONTROL_FLOW,
-    FLOAT32_INPUTS,
-    MASKED,
-    SENSITIVE,
-    Precision,
-    is_float32,
-    passed_on,
-)
+from .precision import ANY_TYPE, BIAS_INPUT, FLOAT32_INPUTS, MASKED, SENSITIVE, Precision, is_float32, passed_on
 from .ranges import Peaks, Sampler, measure
 
 
@@ -113,9 +104,8 @@ class _Conversion:
         for index, value in enumerate(node.inputs):
             if value is not None and is_float32(value):
                 if index == clamped and value in self._precision.too_large:
-                    value = self._before(
-                        node, "Max", value, self._program.constants.of_array(np.array(MASKED, np.float32))
-                    )
+                    floor = self._program.constants.of_array(np.array(MASKED, np.float32))
+                    value = self._before(node, "Max", value, floor)
                 self._feed(node, index, value, F16 if half and index not in FLOAT32_INPUTS.get(op(node), ()) else F32)
         if half:
             self._halve(list(filter(is_float32, node.outputs)))

@@ -59,7 +59,7 @@ KERNELS: dict[str, tuple[tuple[ir.DataType, ...], tuple[ir.DataType, ...]]] = {
 def missing_kernel(program: Program, name: str, dtype: ir.DataType) -> str | None:
     """Why the target cannot run the operator on this type; None if it can."""
     title = name.removeprefix("ms.")
-    if opsets.INTRODUCED.get(name, 0) > max(program.ceiling, program.opset):
+    if opsets.INTRODUCED.get(name, 0) > program.ceiling:
         return f"{title} needs opset {opsets.INTRODUCED[name]}, and the output may not rise above {program.ceiling}"
     if program.target == "onnx":
         return f"{title} is not a standard operator" if name.startswith("ms.") else None

@@ -52,12 +52,9 @@ def floored(g: Builder, bias: ir.Value, floor: float, depth: int = _MAX_DEPTH) -
     node, rounded = bias.producer(), g.scalar(floor, bias)
     if lower_bound(bias) >= facts.array(rounded):
         return bias
-    if (
-        node is None
-        or not depth
-        or not _sources(bias)
-        or (op(node) == "Add" and 4 * floor < float(facts.dtype(bias).min))
-    ):
+    if node is None or not depth or not _sources(bias):
+        return g.Max(bias, rounded)
+    if op(node) == "Add" and 4 * floor < float(facts.dtype(bias).min):  # a sum of floors could overflow
         return g.Max(bias, rounded)
     inputs = list(node.inputs)
     for index in _sources(bias):

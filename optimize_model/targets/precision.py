@@ -12,7 +12,7 @@ from ..graph.attention import BIAS
 from ..graph.evaluate import MOVEMENT
 from ..graph.facts import fact
 from ..graph.nodes import CORE, attribute, op, optional, producer
-from ..graph.ops import ELEMENTWISE, NORMS, REDUCTIONS
+from ..graph.ops import CONTROL_FLOW, ELEMENTWISE, NORMS, REDUCTIONS
 from ..storage import release, subgraphs
 from .kernels import F16, F32, KERNELS
 from .ranges import Peaks
@@ -28,7 +28,6 @@ BIAS_INPUT["ms.GroupQueryAttention"] = 10
 # Inputs that are float32 whatever the data is.
 FLOAT32_INPUTS = dict.fromkeys(("Resize", "core.GroupNorm", "ms.GroupNorm", "ms.SkipGroupNorm"), (1, 2))
 ANY_TYPE = frozenset({"Cast", "Shape", "Size"})
-CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 
 _MOVES = frozenset(MOVEMENT) | {"GatherElements", "GatherND", "Pad", "ScatterElements", "ScatterND", "Trilu", "Where"}
 _CHEAP = _MOVES | ELEMENTWISE | REDUCTIONS | {"CumSum"}

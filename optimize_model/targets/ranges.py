@@ -14,6 +14,7 @@ from ..graph.evaluate import MOVEMENT
 from ..graph.facts import fact, width
 from ..graph.finish import finish
 from ..graph.nodes import CORE, attribute, describe, need, op, operands
+from ..graph.ops import CONTROL_FLOW
 from ..graph.program import Program
 from ..graph.rule import RuleSet
 from .kernels import F32
@@ -86,7 +87,7 @@ class _ProbedCopy:
                 attrs[name] = ir.AttrGraph(name, body)
         inputs = [None if value is None else self._copy(value) for value in node.inputs]
         outputs = [self._copy(value) for value in node.outputs]
-        hands_out = op(node) in ("If", "Loop", "Scan")
+        hands_out = op(node) in CONTROL_FLOW
         measured = [item for _, items, _ in inner for item in items]
         for body, _, vector in inner if hands_out else ():
             parts = [vector if other is body else self._zeros(len(items)) for other, items, _ in inner]
@@ -94,10 +95,9 @@ class _ProbedCopy:
         for name in {"scan_output_axes", "scan_output_directions"} & set(attrs):
             attrs[name] = ir.AttrInt64s(name, [*attrs[name].value, 0])
         outputs += [ir.Value(type=ir.TensorType(F32))] if hands_out else []
-        graph.append(
-            copy := ir.Node(node.domain, node.op_type, inputs, attrs.values(), outputs=outputs, name=node.name)
-        )
+        copy = ir.Node(node.domain, node.op_type, inputs, attrs.values(), outputs=outputs, name=node.name)
         copy.overload = node.overload
+        graph.append(copy)
         if not hands_out:
             return []
         # A row for each iteration, and one of zeros, since there may be none.

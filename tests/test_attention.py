@@ -324,6 +324,12 @@ def test_a_block_in_a_branch():
     fused(model, feeds=feeds)
 
 
+def test_a_block_after_a_loop():
+    body = "b (int64 i, bool c, float[B,S,32] a) => (bool d, float[B,S,32] e) { d = Identity(c) e = Tanh(a) }"
+    operands = f"x = Loop(2, true, start) <body = {body}>;" + QKV
+    fused(block(REAL + hiding("real"), inputs=MASKED.replace("] x", "] start"), operands=operands))
+
+
 def test_groups_with_a_bias_after_a_past():
     inputs = CACHED.format(2) + ", float[B,4,1,T] slopes"
     causal = DECODER_MASK.replace("s = Add(dots", "sloped = Add(dots, slopes); s = Add(sloped")

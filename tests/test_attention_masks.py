@@ -129,6 +129,16 @@ def test_only_a_mask_input_is_known_to_hold_0_and_1():
     assert form(fused(model, tolerance=2e-3)) == {"bias"}  # float32 keeps three digits beside 1e4
 
 
+@pytest.mark.parametrize(
+    "scores", ["pad = Less(u, 0.0); s = Where(pad, -1e9, dots);", "bias = Min(u, 0.0); s = Add(dots, bias);"]
+)
+def test_a_mask_that_0_and_1_would_not_affect_holds_other_numbers(scores):
+    inputs = X + ", float[B,S] attention_mask"
+    model = block("u = Unsqueeze(attention_mask, [1, 2]);" + scores, inputs=inputs, operands=PROJECTED)
+    feeds = feeds_for(model, {"B": 1, "S": 3}) | {"attention_mask": np.float32([[0, -1e4, 0]])}
+    assert form(fused(model, feeds=[feeds])) == {"bias"}
+
+
 def test_padding_is_taken_out_of_a_sum_of_biases():
     scores = REAL + f"pad = Where(real, 0.0, {LOWEST}); bias = Add(extra, pad); s = Add(dots, bias);"
     model = block(scores, inputs=MASKED + ", float[1,4,S,S] extra", operands=PROJECTED)

@@ -95,6 +95,12 @@ def test_random_graphs(seed):
         "s = Shape<start=2>(x); n = Squeeze(s); y = Range(2, n, 2); y2 = Range(n, 1, -3)",
         "s = Shape(x); a = Sub(s, [2]); y = Div(a, [2]); y2 = Mod(a, [3]); y3 = Max(a, [0]); y4 = Less(a, s)",
         "s = Shape(x); a = Add(s, [3]); y = Div(a, [2]); y2 = Mod(a, [3]); y3 = Min(s, [4]); y4 = Size(x)",
+        'y = ms.FusedConv<activation="Relu", strides=[2]>(x, W2x4x1)',
+        'f = Reshape(x, [-1, 4]); y = ms.FusedGemm<activation="Relu", transB=1>(f, W6x4)',
+        "y = Loop(2, true, x) <body = b (int64 i, bool c, float[B,4,S] a) => (bool d, float[B,4,S] e) {"
+        " d = Identity(c) e = Concat<axis=2>(a, x) }>",
+        "y = Loop(0, true, x) <body = b (int64 i, bool c, float[B,4,S] a) => (bool d, float[B,4,S] e) {"
+        " d = Identity(c) e = Concat<axis=2>(x, x) }>",
         "a = NonZero(x); y = Concat<axis=1>(a, a); y2 = Pad(x, [0, 0, 2, 0, -1, 1])",
     ],
 )

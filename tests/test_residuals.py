@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from harness import EXPORTS, SIZES, feeds_for, model_of, optimized, rewritten, session_of
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from small_graphs import graph
 
 SKIP = {"LayerNormalization": "SkipLayerNormalization", "RMSNormalization": "SkipSimplifiedLayerNormalization"}
 
@@ -112,6 +113,12 @@ def test_embeddings_are_one_node(positions, total):
 def test_the_sum_of_embeddings_survives():
     result = optimized(embedding(POSITIONS["range"], outputs=", float[B,S,8] t"))
     assert result.ops == {"Gather": 1, "EmbedLayerNormalization": 1}
+
+
+def test_a_slice_of_a_one_row_table_is_no_position_embedding():
+    body = "n = Shape<start=1>(ids); w = Gather(W10x8, ids); p = Slice(W1x8, [0], n, [0]); t = Add(w, p);"
+    result = optimized(graph("int64[B,S] ids", body + "y = LayerNormalization(t, W8, W8)"))
+    assert "EmbedLayerNormalization" not in result.ops
 
 
 def test_negative_ids_count_from_the_end_and_ids_out_of_range_still_fail():

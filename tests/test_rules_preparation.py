@@ -49,6 +49,13 @@ CASES = {
         misses(FILLED, 'y = Einsum<equation="bsd,d->bsd">(x, W4)'),
         misses(FILLED, 'y = Einsum<equation="bsd,de,ef->bsf">(x, W4x6, W6x2)'),
     ],
+    "expand-fused-matmul": [
+        fires(FILLED, "y = ms.FusedMatMul<transB=1, alpha=0.5>(x, x)", "Mul Transpose MatMul"),
+        fires(FILLED, "y = ms.FusedMatMul<transA=1>(x, x)", "Transpose MatMul"),
+        fires(FILLED, "y = ms.FusedMatMul<transBatchA=1, transBatchB=1, transB=1>(x, x)", "Transpose Transpose MatMul"),
+        misses(FILLED, "y = ms.FusedMatMul<transB=1>(x, W4)"),
+    ],
+    "sum-is-add": [fires(X, "y = Sum(x, W4)", "Add"), misses(X, "y = Sum(x, W4, x)")],
     "arrange-rows-late": [
         fires(X, FLAT + "g = Gemm<transB=1>(f, W6x4, W6); r = Relu(g); y = Reshape(r, back)", "MatMul Add Relu"),
         fires(X, "t = Transpose<perm=[1,0,2]>(x); m = MatMul(t, W4x6); y = Transpose<perm=[1,0,2]>(m)", "MatMul"),

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from harness import EXPORTS, assert_same, feeds_for, model_of, optimized, rewritten, session_of
+from small_graphs import graph
 
 LOWEST = float(np.finfo(np.float32).min)
 NUMBERS = {
@@ -214,3 +215,9 @@ def test_last_token_logits_leaves_other_outputs_whole():
     result = rewritten(model, last_token_logits=True)
     assert_same(model, result.model, feeds_with(model, MASKS[:2]))
     assert result.notes == ["the logits are not cut: no output is a decoder's (batch, length, vocabulary)"]
+
+
+def test_a_slice_with_int32_bounds_moves_onto_the_rows_that_are_read():
+    body = "a = MatMul(x, W8x8); b = Slice(a, start, end, axes); y = Gather<axis=1>(b, 0)"
+    model = graph("float[B,S,8] x", body, start=np.int32([0]), end=np.int32([4]), axes=np.int32([2]))
+    assert "unread-rows" in optimized(model).rules

@@ -61,6 +61,9 @@ def _name_uniquely(graph: ir.Graph, nodes: list[ir.Node], constants: list[ir.Val
     made = [value for node in nodes for value in node.outputs if value.name != ""]
     for node in nodes:
         node.name = labels.claim((node.name or node.op_type).removeprefix(NAME_MARK))
+    for value in constants:
+        # ONNX Runtime fails to load a file with a shape constant that it named itself, if it drops and remakes it.
+        value.name = value.name if fact(value).contents is None else None
     for value in (*constants, *inner, *made):
         if value not in interface:
             value.name = values.claim(value.name or "constant")

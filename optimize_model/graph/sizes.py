@@ -66,8 +66,7 @@ class Sizes:
         if a == 1:
             return b
         for one, other in ((a, b), (b, a)):
-            atom = as_atom(one)
-            if isinstance(one, int) or (atom and atom.kind == "broadcast" and other in atom.args):
+            if isinstance(one, int) or _broadcast_sizes(other) <= _broadcast_sizes(one):
                 return one
         for one, other in ((a, b), (b, a)):
             if self.at_most(2, one) or _cap_on(one, other) is not None:
@@ -159,6 +158,12 @@ class Sizes:
         if atom.kind == "max":
             low = max(low, *map(self._lower_bound, atom.args))
         return (max(low, 1) if atom in self._positive else low), high
+
+
+def _broadcast_sizes(dim: Dim) -> set[Dim]:
+    """The sizes that were broadcast together to give this one."""
+    atom = as_atom(dim)
+    return set().union(*map(_broadcast_sizes, atom.args)) if atom and atom.kind == "broadcast" else {dim}
 
 
 def _cap_on(size: Dim, capped: Dim) -> int | None:

@@ -22,6 +22,7 @@ from ..graph.nodes import (
 )
 from ..graph.ops import ELEMENTWISE, NORMS
 from ..graph.rule import Replacement, RuleSet
+from .arithmetic import times
 from .operands import data_inputs, on_data
 
 rules = RuleSet()
@@ -63,6 +64,27 @@ def einsum_is_matmul(g: Builder, node: ir.Node) -> Replacement | None:
     result = g.MatMul(_grouped(g, a, left, [*leading, summed]), _grouped(g, b, right, [*batch, summed, columns]))
     size, made = dict(zip(target, facts.shape(node.outputs[0]))), batch + rows + columns
     return g.transpose(g.reshape(result, [size[label] for label in made]), [made.index(label) for label in target])
+
+
+@rules.on("ms.FusedMatMul")
+def expand_fused_matmul(g: Builder, node: ir.Node) -> Replacement | None:
+    """Another optimizer's FusedMatMul is transposes, a scale and a MatMul, which the runtime joins again on loading."""
+    factors = []
+    for value, side in zip(operands(node), "AB"):
+        need(facts.rank(value) >= 2, "it multiplies by a vector")
+        *rest, last = range(facts.rank(value))
+        *batch, rows = [*rest[1:], 0] if attribute(node, f"transBatch{side}", 0) else rest
+        matrix = [last, rows] if attribute(node, f"trans{side}", 0) else [rows, last]
+        factors.append(g.transpose(value, batch + matrix))
+    alpha = attribute(node, "alpha", 1.0)
+    # Scaling first keeps a half-precision product in range.
+    return g.MatMul(factors[0] if alpha == 1 else times(g, factors[0], alpha), factors[1])
+
+
+@rules.on("Sum")
+def sum_is_add(g: Builder, node: ir.Node) -> Replacement | None:
+    """A Sum of two tensors is an Add."""
+    return g.Add(*node.inputs) if len(node.inputs) == 2 else None
 
 
 @rules.on("Add")

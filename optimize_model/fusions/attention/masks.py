@@ -53,8 +53,6 @@ def _prove(g: Builder, bias: ir.Value, positions: Positions) -> Mask:
             hidden[case] = element
         else:
             kept.append(case)
-    if not hidden:
-        return Mask()
     need(kept, "the bias hides everything")
 
     # The guess: a key is seen when all holds that holds for every key seen. It is right if each hidden one breaks some.
@@ -69,6 +67,11 @@ def _prove(g: Builder, bias: ir.Value, positions: Positions) -> Mask:
         for place, answer in kept[0].answers.items()
         if isinstance(place, Place) and all(case.verdict(place) == answer for case in kept)
     }
+    # A mask input that would do nothing if it held 0 and 1 holds something else, such as 0 and -10000.
+    read = {place.value for case in kept for place in case.answers if isinstance(place, Place)}
+    need(read.intersection(g.program.bits) <= {place.value for place in padding}, "the mask holds other numbers")
+    if not hidden:
+        return Mask()
     fills = set()
     for case, fill in hidden.items():
         # A flag hides a key whatever its score, which a moderate fill does not.

@@ -7,6 +7,7 @@ import contextlib
 import onnx_ir as ir
 
 from ...storage import subgraphs
+from ..dims import Shape
 from ..evaluate import FOLDABLE
 from ..facts import Fact, fact, set_fact
 from ..nodes import Refusal, op
@@ -49,15 +50,22 @@ def _either_branch(call: Call) -> Inferred:
     merged: list = []
     for output, results in enumerate(zip(*(branch.outputs for branch in subgraphs(call.node)))):
         one, other = map(fact, results)
-        known = Fact(one.dtype or other.dtype)
-        if one.shape is not None and other.shape is not None and len(one.shape) == len(other.shape):
-            known.shape = call.filled([a if a == b else None for a, b in zip(one.shape, other.shape)], output)
-        merged.append(known)
+        merged.append(Fact(one.dtype or other.dtype, _either_shape(call, one, other, output)))
     return merged
+
+
+def _either_shape(call: Call, one: Fact, other: Fact, output: int) -> Shape | None:
+    if one.shape is None or other.shape is None or len(one.shape) != len(other.shape):
+        return None
+    return call.filled([a if a == b else None for a, b in zip(one.shape, other.shape)], output)
 
 
 @infers("Loop", "Scan")
 def _body_types(call: Call) -> Inferred:
     (body,), count = subgraphs(call.node), len(call.node.outputs)
     results = body.outputs[len(body.outputs) - count :]
-    return [Fact(fact(result).dtype or declared_type(value)) for result, value in zip(results, call.node.outputs)]
+    found = [Fact(fact(result).dtype or declared_type(value)) for result, value in zip(results, call.node.outputs)]
+    # What a Loop carries comes out as the last turn left it, or as it went in.
+    for output, start in enumerate(call.node.inputs[2:] if op(call.node) == "Loop" else ()):
+        found[output].shape = _either_shape(call, fact(start), fact(results[output]), output)
+    return found

@@ -77,7 +77,7 @@ def _dynamic_quantize(call: Call) -> Inferred:
     return [Fact(ir.DataType.UINT8, call.shape()), Fact(ir.DataType.FLOAT, ()), Fact(ir.DataType.UINT8, ())]
 
 
-@infers("Gemm")
+@infers("Gemm", "ms.FusedGemm")
 def _gemm(call: Call) -> Inferred:
     left, right = (
         call.shape(i)[:: -1 if call.attribute(flag, 0) else 1] for i, flag in enumerate(("transA", "transB"))
@@ -105,7 +105,7 @@ def convolved(call: Call, image: Shape, kernel: Shape) -> Shape:
     return tuple(result)
 
 
-@infers("Conv")
+@infers("Conv", "ms.FusedConv")
 def _conv(call: Call) -> Inferred:
     image, weight = call.shape(0), call.shape(1)
     call.require_equal(image[1], weight[1] * call.attribute("group", 1))

@@ -73,6 +73,13 @@ def test_biases_gains_and_caps(scores, target):
     fused(block(scores, inputs=X + ", float[B,1,S,S] extra"), target=target)
 
 
+def test_long_unmasked_sequences_take_the_flash_path():
+    assert fused(block(inputs="float[B,130,32] x", operands=PROJECTED)).ops == ops("MatMul " * 3 + "MultiHeadAttention")
+    picture = block(inputs="float[B,S,K,32] image", operands="x = Reshape(image, [0, -1, 32]);" + PROJECTED)
+    assert fused(picture).ops["MultiHeadAttention"] == 1
+    assert fused(block("s = Add(dots, W130);", inputs="float[B,130,32] x", operands=PROJECTED)).ops["Attention"] == 1
+
+
 def test_written_out_softmax():
     softmax = "m = ReduceMax(s, [3]); d = Sub(s, m); e = Exp(d); n = ReduceSum(e, [3]); p = Div(e, n);"
     assert fused(block(operands=PROJECTED, softmax=softmax)).ops == ops("Attention")
@@ -175,6 +182,20 @@ def test_inputs_whose_sizes_have_different_names_may_still_broadcast():
     model = block(REAL + hiding("real"), inputs="float[K,M,32] x, int64[N,L] attention_mask", operands=PROJECTED)
     sizes = [{"K": 3}, {"N": 1}, {"L": 1}, {"K": 1}]
     assert "Where" not in fused(model, sizes=sizes).ops  # the mask is still read as one
+
+
+def test_every_operand_may_have_sizes_of_its_own():
+    inputs = "float[K,4,M,8] q, float[L,4,N,8] k, float[O,4,Q,8] v, float[C,1,D,E] b"
+    model = graph(inputs, DOTS + "s = Add(dots, b);" + SOFTMAX + "y = MatMul(p, v)")
+    fused(model, sizes=[{}, {"K": 1, "L": 1, "C": 1}, *({name: 1} for name in "KMLNOCDE")])
+
+
+@pytest.mark.parametrize("groups", [2, 4])
+def test_a_cache_whose_sizes_have_no_common_names(groups):
+    inputs = f"float[K,M,32] x, float[C,1,1,1] b, float[L,{groups},N,8] past_key, float[O,{groups},Q,8] past_value"
+    model = block("s = Add(dots, b);", inputs=inputs, operands=with_cache(groups))
+    model.graph.input[1].type.tensor_type.shape.dim[3].dim_param = "D"
+    fused(model, sizes=[{"D": 6}, {"D": 6, "C": 1}, {"D": 4, "M": 1}, {"D": 1}])
 
 
 @pytest.mark.parametrize(

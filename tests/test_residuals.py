@@ -156,3 +156,11 @@ def test_the_cpu_keeps_a_long_pre_norm_sum_apart(target, outputs, fuses):
     dims = "B,8192,8"
     model = residual("t = Add(x, skip)  y = LayerNormalization(t, w, b)", dims, outputs and f", float[{dims}] t", dims)
     assert optimized(model, target=target).ops["SkipLayerNormalization"] == fuses
+
+
+def test_a_disabled_skip_norm_is_not_fused_by_the_runtime_either():
+    model = model_of(
+        "g (float[B,S,8] x, float[B,S,8] z) => (float[B,S,8] y) { a = Add(x, z) y = LayerNormalization(a, gain) }",
+        gain=(8,),
+    )
+    assert optimized(model, disable=["skip-layer-norm"]).ops == {"Sum": 1, "LayerNormalization": 1}

@@ -30,13 +30,22 @@ def finish(program: Program) -> ir.Model:
     return model
 
 
-def _settle_opset(program: Program, nodes: list[ir.Node]) -> None:
-    model = program.model
-    newest = max(nodes, key=opsets.required, default=None)
-    opset = max(program.opset, opsets.required(newest) if newest else 0)
-    if newest and opset > program.opset:
+def start_afresh(program: Program) -> None:
+    """Knows only what a second run would know: the output's opset, and the sizes that its own nodes prove."""
+    _raise_opset(program)
+    program.forget_sizes()
+
+
+def _raise_opset(program: Program) -> None:
+    newest = max(program.graph.all_nodes(), key=opsets.required, default=None)
+    if newest and (opset := opsets.required(newest)) > program.opset:
         program.notes.append(f"opset raised from {program.opset} to {opset}, for {newest.op_type}")
-        model.ir_version = max(model.ir_version, opsets.ir_version_for(opset))
+        program.opset, program.model.ir_version = opset, max(program.model.ir_version, opsets.ir_version_for(opset))
+
+
+def _settle_opset(program: Program, nodes: list[ir.Node]) -> None:
+    _raise_opset(program)
+    model, opset = program.model, program.opset
     model.ir_version = max(model.ir_version, 4)  # from 4 on, a constant need not be an input
     for node in nodes:
         opsets.respell(node, opset)

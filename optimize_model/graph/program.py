@@ -80,7 +80,7 @@ class Program:
         return self._sizes[graph]
 
     def forget_sizes(self) -> None:
-        """After the declared shapes of the inputs were changed: all that was learnt from the old ones is void."""
+        """Drops all that was learnt about sizes, as is needed once the declared shapes of the inputs have changed."""
         self._sizes.clear()
         self._declared.clear()
         for node in self.graph.all_nodes():

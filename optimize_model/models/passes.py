@@ -22,6 +22,8 @@ from ..fusions import (
 )
 from ..fusions import gemm_fast_gelu as gemm
 from ..fusions.attention.census import take_census
+from ..graph.driver import rewrite
+from ..graph.finish import start_afresh
 from ..graph.program import Program
 from ..graph.rule import Rule, RuleSet
 from ..interface import input_types
@@ -29,7 +31,7 @@ from ..rules import CANONICAL, FINAL, indexing, products
 from ..savings import packing_mode, padding, ragged, rows, upsampling
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
-from ..targets import channels_last, kernels
+from ..targets import channels_last, kernels, plain_norms
 from ..targets import quantized_fusions as integers
 from ..targets import rotary as rotary_kernels
 from .actions import Actions
@@ -67,7 +69,7 @@ def passes(target: str, actions: Actions) -> list[Pass]:
     by_sequence = cpu and options.remove_padding and not half
     return [
         Pass("freeing the axes", action=actions.free_axes, when=options.dynamic_axes),
-        Pass("simplifying", PREPARATION),
+        Pass("simplifying", PREPARATION, rewrite),  # first without rules, so that they start with all the facts
         Pass("fusing norms and activations", NORMS_AND_ACTIVATIONS),
         Pass("approximating GELU", activations.approximation, when=options.gelu_approximation),
         Pass("fusing int8 layers", action=qordered.fuse_qordered, applies=qordered.layers, when=options.qordered),
@@ -85,10 +87,12 @@ def passes(target: str, actions: Actions) -> list[Pass]:
         Pass("quantizing", action=actions.quantize, when=bool(options.quantize)),
         Pass("fusing around integer products", action=integers.fuse_around_integers, applies=integers.rules, when=cpu),
         Pass("fusing residuals and biases", RUNTIME_FUSIONS),
+        Pass("keeping the norms plain", plain_norms.rules, when=cpu and "skip-layer-norm" in options.disable),
         Pass("fusing for CUDA", CUDA_FUSIONS, when=cuda),
         Pass("narrowing the inputs", action=input_types.narrow_inputs, when=options.input_int32),
         # A scale that goes into a layer's weights leaves that layer's bias next to the Skip operator.
         Pass("tidying", RuleSet(FINAL, skip_norm.rules)),
+        Pass("tidying again", FINAL, start_afresh),  # so that optimizing the output changes nothing
         Pass("fusing GemmFastGelu", action=gemm.fuse_gemm_fast_gelu, applies=gemm.rules, when=options.gemm_fast_gelu),
         Pass("checking kernels", action=kernels.check_kernels),
     ]

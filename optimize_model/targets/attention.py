@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ..graph import facts
 from ..graph.attention import BIAS, KEY, KEY_MASK, PAST_KEY, PAST_VALUE, QUERY, VALUE
 from ..graph.builder import Builder
-from ..graph.dims import Dim
+from ..graph.dims import Dim, terms_of
 from ..graph.heads import separated, side_by_side
 from ..graph.nodes import attribute, is_private, operands, optional, producer
 from ..graph.rule import Replacement, RuleSet
@@ -23,6 +23,7 @@ rules = RuleSet()
 
 INT32 = ir.DataType.INT32
 _GROUPED_HEAD_MULTIPLE = 8
+_FLASH_QUERIES = 128
 
 
 @rules.on("core.Attention", required=True)
@@ -32,7 +33,7 @@ def lower_attention(g: Builder, node: ir.Node) -> Replacement | None:
     if g.program.target == "onnx":
         return block.standard()
     if block.fits_multi_head() and not (block.window and block.fits_grouped()):
-        return block.projecting() or block.multi_head()
+        return (not block.prefers_flash() and block.projecting()) or block.multi_head()
     if block.fits_grouped():
         return block.grouped()
     if block.softcap or has_kernel(g.program, "Attention", block.dtype):
@@ -105,6 +106,15 @@ class _Lowering:
             return list(outputs)
         sees = g.Greater(g.ReduceMax(g.Squeeze(bias, [1]), [-1]), g.constant(-math.inf, self.dtype))
         return [g.Mul(outputs[0], g.cast(sees, self.dtype))]
+
+    def prefers_flash(self) -> bool:
+        """Only MultiHeadAttention has a flash path on the CPU, and only with no mask. From a few hundred queries on it
+        is 5-10% faster than Attention, and 25-60% with one head, which it alone spreads over threads.
+        """
+        unmasked = self.bias is None and self.key_mask is None and not self.causal
+        is_picture = any(len(term) > 1 for term in terms_of(self.queries))
+        is_long = is_picture or self.g.sizes.at_most(_FLASH_QUERIES, self.queries)
+        return unmasked and is_long and self.g.program.target == "cpu"
 
     def projecting(self) -> list[ir.Value] | None:
         """Attention, which projects its input by itself."""

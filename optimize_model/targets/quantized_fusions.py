@@ -14,6 +14,7 @@ from ..graph.nodes import attributes, both_orders, need, only_first_output_used,
 from ..graph.nodes import private_producer as private
 from ..graph.program import Program
 from ..graph.rule import Replacement, RuleSet
+from . import plain_norms
 
 rules = RuleSet()
 
@@ -22,17 +23,7 @@ _INTEGER_OPERATORS = ("DynamicQuantizeLinear", "QuantizeLinear", "ms.DynamicQuan
 
 def fuse_around_integers(program: Program) -> None:
     if any(op(node) in _INTEGER_OPERATORS for node in program.graph.all_nodes()):
-        rewrite(program, rules)
-
-
-@rules.on("Add")
-def plain_norm(g: Builder, node: ir.Node) -> Replacement | None:
-    """Beside integer products, the CPU's slow SkipLayerNormalization would cost more than all fusions gain."""
-    # On AVX2 it takes five times as long as a sum and a LayerNormalization. The runtime would fuse an Add by itself.
-    total = node.outputs[0]
-    feeds_norm = any(op(reader) == "LayerNormalization" and slot == 0 for reader, slot in total.uses())
-    is_residual = not any(map(facts.is_fixed, node.inputs))
-    return g.Sum(*node.inputs) if feeds_norm and is_residual and facts.dtype(total) == ir.DataType.FLOAT else None
+        rewrite(program, RuleSet(plain_norms.rules, rules))
 
 
 class _IntegerProduct(NamedTuple):

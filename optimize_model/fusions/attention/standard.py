@@ -10,7 +10,8 @@ from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import exact_quotient
 from ...graph.heads import HEADS_FIRST, separated
-from ...graph.nodes import attribute, is_used, need, operands, optional
+from ...graph.nodes import attribute, is_used, need, operands, optional, producer
+from ...graph.ops import LAYOUT
 from ...graph.rule import Replacement, RuleSet
 from ...graph.view import build
 from ...targets.masks import band
@@ -25,8 +26,11 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
     """The standard operator is read as a block, to be written like any other."""
     heads, kv_heads = attribute(node, "q_num_heads"), attribute(node, "kv_num_heads")
     softcap, merged = attribute(node, "softcap", 0.0), facts.rank(operands(node)[0]) == 3
-    if merged and (g.program.target == "onnx" or softcap or heads != kv_heads):
+    uneven_cache = optional(node, 4) is not None and len({facts.shape(x)[-1] for x in operands(node)[1:3]}) > 1
+    if merged and (g.program.target == "onnx" or softcap or heads != kv_heads or uneven_cache):
         return None  # as we would write it
+    if g.program.target == "onnx" and not any(producer(x, *LAYOUT, "Expand", "Concat") for x in node.inputs[1:3]):
+        return None  # keys and values that come separated leave nothing to gain
     known = {"q_num_heads", "kv_num_heads", "softcap", "scale", "is_causal", "qk_matmul_output_mode"}
     need(set(node.attributes) <= known | {"softmax_precision"} and len(node.inputs) <= 6, "it has further options")
     need(not any(map(is_used, node.outputs[3:])), "its scores are read")

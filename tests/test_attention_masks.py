@@ -83,6 +83,12 @@ def test_causality_is_a_flag(scores, table):
     assert form(result) == {"causal"}
 
 
+def test_a_multiplied_causal_mask_stays_milder_than_padding():
+    scores = STORED + MULTIPLIED.replace("s =", "t =") + REAL + hiding("real").replace("dots", "t")
+    model = block(scores, inputs=MASKED, operands=PROJECTED, table=TRIANGLE.astype(np.float32))
+    fused(model, feeds=[feeds_for(model, {"B": 1, "S": 4}) | {"attention_mask": np.array([[0, 0, 1, 1]])}])
+
+
 def with_hole(table):
     table = table.copy()
     table[..., 12, 3] = False

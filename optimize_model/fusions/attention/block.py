@@ -86,8 +86,12 @@ def broadcast(g: Builder, view: View, dims: Sequence[Dim]) -> View:
         return spread
     full = dims[len(dims) - len(view.axes) :]
     wanted = [1 if have == 1 else want for have, want in zip(view.shape, full)]
-    if len(full) == len(view.axes) and (spread := View.of(g.expand(build(g, view), wanted)).expanded(dims)):
-        return spread
+    if len(full) == len(view.axes):
+        value = g.expand(build(g, view), wanted)
+        if facts.shape(value) != tuple(wanted):  # the original shows that they are equal, but the facts do not
+            value = g.Reshape(value, g.shape_tensor(wanted))
+        if spread := View.of(value).expanded(dims):
+            return spread
     raise Refusal(f"the shape of {describe(view.source)} does not fit the scores")
 
 

@@ -94,10 +94,18 @@ class _Reader:
         self.dims = dims  # of the weights in the last product: (rows..., keys)
         # Stands for the key axis while the rows are rearranged around it.
         self.keys = () if dims[-1] == 1 else (Factor(dims[-1], Atom("index").dim),)
+        # From this link on the scores can only broadcast, so whatever joins them may take their last shape at once.
+        self.settled = max((count for count, link in enumerate(links, 1) if op(link.node) in LAYOUT), default=0)
+        self.key_axis = -2 if transposed else -1
+
+    def shape_before(self, start: int) -> Shape:
+        if start < self.settled:
+            return facts.shape(self.links[start].operand)
+        return (*self.dims[:-2], self.dims[-1], self.dims[-2]) if self.transposed else self.dims
 
     def carried(self, view: View, start: int) -> View:
         """`view` has the shape of the scores before link `start`."""
-        for link in self.links[start:]:
+        for link in self.links[start : self.settled]:
             if op(link.node) in LAYOUT:
                 moved = view.through(link.result, self.g.sizes)
             else:
@@ -134,9 +142,11 @@ class _Reader:
         (left, left_scale), (right, right_scale) = (read_operand(self.g, value) for value in operands(product))
         # A bias may have a larger batch than the product, which then starts out with that batch.
         start = next(index for index, link in enumerate(self.links) if op(link.node) in (*LAYOUT, "Softmax"))
-        dims = facts.shape(self.links[start].operand)
+        dims = self.shape_before(start)
         for key_axis, query, key in ((-1, left, _swapped(right)), (-2, _swapped(right), left)):
             rows = (*dims[:-2], dims[-3 - key_axis])
+            if not self.settled and key_axis == self.key_axis and not isinstance(key.shape[-2], int):
+                key = broadcast(self.g, key, (*key.shape[:-2], dims[key_axis], key.shape[-1]))
             if key.shape[-2] != dims[key_axis]:
                 continue
             query, key = broadcast(self.g, query, (*rows, query.shape[-1])), for_each_query(self.g, key, rows)
@@ -153,8 +163,8 @@ class _Reader:
         raise Refusal("the values are not summed over the keys")
 
     def _term(self, value: ir.Value, index: int) -> View:
-        dims = facts.shape(self.links[index].result)
-        return self.carried(broadcast(self.g, read_operand(self.g, value, scalable=False)[0], dims), index + 1)
+        view = read_operand(self.g, value, scalable=False)[0]
+        return self.carried(broadcast(self.g, view, self.shape_before(index + 1)), index + 1)
 
     def _follow(self, block: Block, link: _Link, index: int) -> None:
         node, name = link.node, op(link.node)
@@ -163,7 +173,9 @@ class _Reader:
         if name == "Cast":
             need(facts.is_float(link.result) and facts.is_float(link.operand), f"{describe(node)} rounds the scores")
         elif name == "Softmax":
-            over_keys = self.rows_of(View.of(link.result), facts.axis_of(node, -1), index + 1)
+            axis = facts.axis_of(node, -1) - facts.rank(link.result)
+            is_last = index >= self.settled and axis == self.key_axis
+            over_keys = is_last or self.rows_of(View.of(link.result), axis, index + 1)
             need(over_keys, "it normalizes over another axis than that of the keys")
         elif name == "Tanh":
             need(not block.adjustments and not block.softcap, f"{describe(node)} caps the mask or bias as well")
@@ -246,6 +258,8 @@ def read_attention(g: Builder, node: ir.Node) -> dict[ir.Value, ir.Value] | None
         need(min(facts.rank(weights), facts.rank(values)) >= 2, f"{describe(node)} multiplies by a vector")
         result, (value, _) = View.of(node.outputs[0]), read_operand(g, values, scalable=False)
         rows, value = (_swapped(result).shape[:-1], _swapped(value)) if transposed else (result.shape[:-1], value)
+        for dim in rows:
+            g.sizes.learn_positive(dim)  # as for the scores: attention has at least one sequence
         refusal = None
         try:
             for before in _ways_to_products(after[0].operand):

@@ -125,7 +125,7 @@ def _adjusted(g: Builder, block: Block, heads: Heads, query: ir.Value) -> tuple[
     for factor in zeroed:
         hides = bias is not None and hides_zeros(g, factor, bias)
         need(hides, f"its scores are multiplied by {describe(factor)}, which is not shown to be a mask")
-        bias = g.Where(g.cast(factor, ir.DataType.BOOL), bias, g.constant(floor_of(dtype), dtype))
+        bias = g.Where(g.cast(factor, ir.DataType.BOOL), bias, g.Min(bias, g.constant(floor_of(dtype), dtype)))
     return query, bias
 
 

@@ -68,4 +68,4 @@ def _body_types(call: Call) -> Inferred:
     # What a Loop carries comes out as the last turn left it, or as it went in.
     for output, start in enumerate(call.node.inputs[2:] if op(call.node) == "Loop" else ()):
         found[output].shape = _either_shape(call, fact(start), fact(results[output]), output)
-    return found
+    return [*found]

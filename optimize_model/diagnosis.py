@@ -8,7 +8,7 @@ from . import tradeoffs
 from .errors import OptionError
 from .graph.program import Step
 from .job import Job
-from .storage import load_model, stage
+from .storage import stage
 from .verify import Reference, Verification
 
 
@@ -25,7 +25,7 @@ def verify_and_explain(job: Job, candidate: Path, steps: list[Step], destination
 def _check_quantized(job: Job, candidate: Path, reference: Reference, destination: Path | None) -> Verification:
     """The noise of int8 would hide a faulty fusion, so the same rewrites are first checked in full precision."""
     exact = replace(job, options=replace(job.options, quantize=None, float16=False, float16_io=False))
-    rewritten = replace(exact, progress=lambda title: None).rewrite(load_model(job.source))
+    rewritten = exact.rewrite_again()
     strict = replace(reference, comparison=tradeoffs.comparison(exact.options))
     with stage(rewritten.model, destination) as staged:
         verdict = _check(exact, staged.path, rewritten.steps, strict, destination)
@@ -50,7 +50,7 @@ def _cause(job: Job, steps: list[Step], reference: Reference, destination: Path 
     def breaks(trial: Job, step_limit: int | None) -> bool | None:
         """None if a flag cannot be honoured without the rewrites that are missing."""
         try:
-            model = replace(trial, progress=lambda title: None).rewrite(load_model(job.source), step_limit).model
+            model = trial.rewrite_again(step_limit).model
         except OptionError:
             return None
         with stage(model, destination) as staged:

@@ -113,6 +113,10 @@ class Job:
         rewritten.model.metadata_props["optimize_model.target"] = self.target
         return rewritten
 
+    def rewrite_again(self, step_limit: int | None = None) -> Rewritten:
+        """A trial from the source, without progress."""
+        return replace(self, progress=lambda title: None).rewrite(load_model(self.source), step_limit)
+
     def with_more_float32(self, verdict: Verification) -> Job | None:
         """The job to try next, if float16 alone cost most of its tolerance: other inputs may cost more."""
         tolerance = tradeoffs.comparison(FusionOptions(float16=True)).tolerance or 0

@@ -14,7 +14,7 @@ from optimize_model.models.rewriting import rewrite_model
 from optimize_model.models.signature import read_signature
 from optimize_model.storage import load_model, stage
 from optimize_model.tradeoffs import comparison
-from optimize_model.verify import verify
+from optimize_model.verify import Reference
 from optimize_model.verify.sampling import sampled_outputs
 
 EXPORTS = Path(__file__).parent / "exports"
@@ -101,6 +101,10 @@ def rewritten(source, target="cpu", **options):
         proto = staged.to_proto()
     onnx.checker.check_model(proto, full_check=True)
     return Optimized(proto, result.blocks, Counter(step.rule for step in result.steps), result.notes)
+
+
+def verify(original, candidate, signature, comparison, **settings):
+    return Reference.record(original, signature, comparison, **settings).check(candidate)
 
 
 def verified(source, target="cuda", **options):

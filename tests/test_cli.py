@@ -36,6 +36,7 @@ def test_help_loads_nothing_heavy_and_hides_the_drop_in():
 def test_listed_rules_can_be_disabled_and_are_counted(source):
     listed = dict(line.split(maxsplit=1) for line in call("--list-passes").stdout.splitlines())
     assert all(reason.endswith(".") for reason in listed.values())
+    assert {"gelu-approximation", "gemm-fast-gelu", "qordered", "nhwc-conv", "attention-by-sequence"} <= set(listed)
     assert "rules: drop-identity 1, simplify-cast 1\n" in call(source, "--dry-run", "-v").stdout
     assert "rules: none fired" in call(source, "--dry-run", "-v", "--disable", ",".join(listed)).stdout
     assert "--list-passes" in refusal(call(source, "--dry-run", "--disable=nothing"), 2)

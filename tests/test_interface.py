@@ -3,13 +3,13 @@
 import numpy as np
 import onnx
 import pytest
-from harness import EXPORTS, assert_same, feeds_for, rewritten, verified
+from harness import EXPORTS, assert_same, feeds_for, rewritten, verified, verify
 from small_graphs import graph
 
 from optimize_model.errors import OptionError
 from optimize_model.models.signature import read_signature
 from optimize_model.storage import load_model
-from optimize_model.verify import Comparison, verify
+from optimize_model.verify import Comparison
 
 
 @pytest.mark.parametrize(

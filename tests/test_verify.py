@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from harness import verify
 
 from optimize_model.errors import InputError
 from optimize_model.models.signature import read_signature
 from optimize_model.storage import load_model
-from optimize_model.verify import Comparison, Reference, runtime, verify
+from optimize_model.verify import Comparison, Reference, runtime
 from optimize_model.verify.positions import sighted
 from optimize_model.verify.timing import NotTimed, benchmark
 

@@ -13,6 +13,7 @@ from ..fusions import (
     diffusion,
     embedding,
     group_norm,
+    integers,
     norms,
     packed_heads,
     projections,
@@ -32,7 +33,6 @@ from ..savings import packing_mode, padding, ragged, rows, upsampling
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
 from ..targets import channels_last, kernels, plain_norms
-from ..targets import quantized_fusions as integers
 from ..targets import rotary as rotary_kernels
 from .actions import Actions
 from .options import FusionOptions

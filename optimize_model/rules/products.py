@@ -22,8 +22,7 @@ from ..graph.nodes import (
 )
 from ..graph.ops import ELEMENTWISE, NORMS
 from ..graph.rule import Replacement, RuleSet
-from .arithmetic import times
-from .operands import data_inputs, on_data
+from .operands import data_inputs, on_data, times
 
 rules = RuleSet()
 

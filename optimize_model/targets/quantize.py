@@ -96,7 +96,7 @@ def _lookup(g: Builder, ids: ir.Value, table: Rounded, matrix: Matrix) -> ir.Val
 
 def _product(g: Builder, x: ir.Value, weight: Rounded, depth: int, bias: ir.Value | None) -> ir.Value:
     result = _block_product(g, x, weight, depth) if _is_blocked(weight) else _channel_product(g, x, weight)
-    return result if bias is None else g.Add(result, bias)
+    return g.add_bias(result, bias)
 
 
 def _channel_product(g: Builder, x: ir.Value, weight: Rounded) -> ir.Value:

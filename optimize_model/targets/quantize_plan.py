@@ -81,7 +81,7 @@ def _matrices_of(node: ir.Node) -> list[Matrix]:
 
 def _parts(weight: ir.Value, channel_axis: int) -> list[Matrix]:
     """The stored matrices in a weight. A shared one is left unfolded, behind a Transpose or a Concat."""
-    if not facts.is_fixed(weight) or not facts.is_float(weight) or len(facts.fact(weight).shape or ()) != 2:
+    if not facts.is_fixed(weight) or not facts.is_float(weight) or facts.known_rank(weight) != 2:
         return []
     if facts.is_constant(weight):
         return [Matrix(weight, channel_axis)]

@@ -1,6 +1,6 @@
 """Runs the original and the optimized model on the same inputs and compares their results."""
 
-from .reference import Reference, verify
+from .reference import Reference
 from .result import Comparison, Verification
 
-__all__ = ["Comparison", "Reference", "Verification", "verify"]
+__all__ = ["Comparison", "Reference", "Verification"]

@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 
 from ..models.samples import Sample, sample_sets
-from ..models.signature import Axis, Signature
+from ..models.signature import Signature
 from .difference import TOLERANCES, Tally
+from .interface import Interface, check_interface
 from .positions import Layout, covered, read_layouts
 from .resized import Run, resized_runs
 from .result import Comparison, Mismatch, Verification
@@ -22,21 +23,6 @@ from .user_inputs import read_arrays, run_user_sample
 _REPEATS = 3
 # Two draws of rounding noise can be this many times apart; but no noise excuses a difference above the second figure.
 _NOISE_MARGIN, _MOST_NOISE = 10, 2e-3
-_FLOAT16 = ("tensor(float)", "tensor(float16)")
-_INT32 = ("tensor(int64)", "tensor(int32)")
-
-
-def verify(
-    original: Path | onnx.ModelProto,
-    optimized: Path | onnx.ModelProto,
-    signature: Signature,
-    comparison: Comparison,
-    *,
-    user_inputs: Path | None = None,
-    target: str = "cpu",
-) -> Verification:
-    """Compares the two models. Raises only InputError, for unusable `user_inputs`."""
-    return Reference.record(original, signature, comparison, user_inputs=user_inputs, target=target).check(optimized)
 
 
 @dataclass(frozen=True)
@@ -57,8 +43,7 @@ class Reference:
     runs: list[Run] = field(default_factory=list)
     obstacle: str = ""
     """Why there are no runs."""
-    _inputs: dict[str, tuple[str, list[Any]]] | None = None
-    _outputs: dict[str, str] = field(default_factory=dict)
+    _interface: Interface | None = None
     _layouts: dict[str, Layout] = field(default_factory=dict)
     _noise: dict[str, float] = field(default_factory=dict)
     """For each sample's label, how far rounding alone moves the original. Measured only when it could matter."""
@@ -84,13 +69,12 @@ class Reference:
             )
         own = [run_user_sample(user_inputs, arrays, session)] if user_inputs else []
         generated, obstacle = accepted_runs(session, signature, comparison)
-        layouts = (
-            read_layouts(signature, [(s.feeds, outputs) for s, outputs in generated + own]) if generated + own else {}
-        )
+        observed = [(sample.feeds, outputs) for sample, outputs in generated + own]
+        layouts = read_layouts(signature, observed) if observed else {}
         if signature.random:  # Apart, since the user's sample may turn the noise off.
             generated, own = _mark_random(session, generated), _mark_random(session, own)
-        interface = session.inputs, session.outputs
-        return cls(original, signature, comparison, target, generated + own, obstacle, *interface, layouts)
+        interface = Interface(session.inputs, session.outputs)
+        return cls(original, signature, comparison, target, generated + own, obstacle, interface, layouts)
 
     @property
     def _tolerance(self) -> float:
@@ -119,7 +103,7 @@ class Reference:
                 self._noise[sample.label] = tally.largest or 0.0
 
     def _check(self, candidate: Path | onnx.ModelProto) -> Verification:
-        if self._inputs is None:
+        if self._interface is None:
             return Verification("unverified", self.obstacle)
         try:
             session = Session(candidate, self.target)
@@ -128,7 +112,8 @@ class Reference:
         tally = Tally(self._tolerance, self.comparison.tolerance is None, self.comparison.on_average)
         samples = 0
         try:
-            freed = self._check_interface(session, self._inputs)
+            interface = Interface(session.inputs, session.outputs)
+            freed = check_interface(self._interface, interface, self.signature, self.comparison)
             runs = list(self.runs)
             if freed and not self.signature.random:
                 runs += resized_runs(self.signature, self.runs, self._layouts, freed, self.comparison.length_multiple)
@@ -150,34 +135,6 @@ class Reference:
             return Verification("passed", average, samples, tally.largest, session.where)
         return Verification("unverified" if doubt else "passed", doubt, samples, tally.largest, session.where)
 
-    def _check_interface(self, session: Session, inputs: dict[str, tuple[str, list[Any]]]) -> set[Axis]:
-        """Returns the axes that the original fixes and the candidate does not."""
-        narrowings = {_INT32} if self.comparison.tolerance is None else {_INT32, _FLOAT16}
-        for side, before, after, allowed in (
-            (
-                "input",
-                {n: t for n, (t, _) in inputs.items()},
-                {n: t for n, (t, _) in session.inputs.items()},
-                narrowings,
-            ),
-            ("output", self._outputs, session.outputs, narrowings - {_INT32}),
-        ):
-            if list(before) != list(after):
-                changed = sorted(set(before) ^ set(after))
-                raise Mismatch(f"the {side}s changed: {repr(changed[0]) if changed else 'their order'} differs")
-            for name in before:
-                if before[name] != after[name] and (before[name], after[name]) not in allowed:
-                    raise Mismatch(f"{side} {name!r} changed from {before[name]} to {after[name]}")
-        freed = set()
-        axes = {spec.name: dict(enumerate(spec.axes)) for spec in self.signature.inputs}
-        for name, (_, old) in inputs.items():
-            new = session.inputs[name][1]
-            changes = [index for index, dims in enumerate(zip(old, new)) if dims[0] != dims[1]]
-            if len(old) != len(new) or any(not isinstance(old[i], int) or isinstance(new[i], int) for i in changes):
-                raise Mismatch(f"input {name!r} changed its shape from {old} to {new}")
-            freed |= {axes.get(name, {}).get(index, Axis.FREE) for index in changes}
-        return freed
-
     def _compare(self, sample: Sample, expected: Outputs, actual: Outputs, tally: Tally) -> None:
         try:
             for name, want in expected.items():
@@ -197,7 +154,7 @@ class Reference:
 
     def _doubt(self, tally: Tally) -> str:
         """Why a check that found no difference still does not show that the results are the same."""
-        random = [name for name in self._outputs if all(isinstance(out[name], _Random) for _, out in self.runs)]
+        random = [name for name in self._layouts if all(isinstance(out[name], _Random) for _, out in self.runs)]
         if random:
             compared = "the result runs" if tally.largest is None else "the other outputs agree"
             return f"the model is random: output {random[0]!r} differs between runs of the original; {compared}"

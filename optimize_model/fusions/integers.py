@@ -10,11 +10,19 @@ import onnx_ir as ir
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.driver import rewrite
-from ..graph.nodes import attributes, both_orders, need, only_first_output_used, op, operands, optional, producer
-from ..graph.nodes import private_producer as private
+from ..graph.nodes import (
+    attributes,
+    both_orders,
+    need,
+    only_first_output_used,
+    operands,
+    optional,
+    private_producer,
+    producer,
+)
 from ..graph.program import Program
 from ..graph.rule import Replacement, RuleSet
-from . import plain_norms
+from ..targets import plain_norms
 
 rules = RuleSet()
 
@@ -22,7 +30,7 @@ _INTEGER_OPERATORS = ("DynamicQuantizeLinear", "QuantizeLinear", "ms.DynamicQuan
 
 
 def fuse_around_integers(program: Program) -> None:
-    if any(op(node) in _INTEGER_OPERATORS for node in program.graph.all_nodes()):
+    if program.has(*_INTEGER_OPERATORS):
         rewrite(program, RuleSet(plain_norms.rules, rules))
 
 
@@ -35,8 +43,9 @@ class _IntegerProduct(NamedTuple):
 
 def _read_integer_product(g: Builder, value: ir.Value) -> _IntegerProduct | None:
     """`Cast(MatMulInteger(x, codes)) * (x's scale * scales)`, with a scale and a zero point for each column."""
-    for sums, both in both_orders(scaling) if (scaling := private(value, "Mul")) else ():
-        product = private(cast.inputs[0], "MatMulInteger") if (cast := private(sums, "Cast")) else None
+    for sums, both in both_orders(scaling) if (scaling := private_producer(value, "Mul")) else ():
+        cast = private_producer(sums, "Cast")
+        product = private_producer(cast.inputs[0], "MatMulInteger") if cast else None
         rounding = producer(product.inputs[0], "DynamicQuantizeLinear") if product else None
         if product is None or rounding is None or (factors := producer(both, "Mul")) is None:
             continue

@@ -1,4 +1,4 @@
-"""Models that ONNX Runtime has optimized and saved."""
+"""Models that ONNX Runtime has optimized and saved, or that list their initializers as inputs."""
 
 import onnx
 import onnxruntime as ort
@@ -35,3 +35,14 @@ def test_the_names_that_the_runtime_gave_its_shape_constants_are_dropped(tmp_pat
     given, kept = ({t.name for t in m.graph.initializer if t.data_type == t.INT64} for m in (saved, result.model))
     assert kept
     assert given.isdisjoint(kept)
+
+
+def test_the_report_says_when_initializers_that_are_inputs_may_be_in_the_way():
+    model = block(operands=PROJECTED)
+    model.graph.input.extend(
+        onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in model.graph.initializer
+    )
+    result = rewritten(model)
+    assert result.blocks.left
+    assert any("are also inputs" in note for note in result.notes)

@@ -221,3 +221,8 @@ def test_a_slice_with_int32_bounds_moves_onto_the_rows_that_are_read():
     body = "a = MatMul(x, W8x8); b = Slice(a, start, end, axes); y = Gather<axis=1>(b, 0)"
     model = graph("float[B,S,8] x", body, start=np.int32([0]), end=np.int32([4]), axes=np.int32([2]))
     assert "unread-rows" in optimized(model).rules
+
+
+def test_a_query_that_does_not_see_itself_may_read_the_padding():
+    result = checked(encoder(POOLED, CAUSAL.replace("GreaterOrEqual", "Greater")))
+    assert "NonZero" not in result.ops

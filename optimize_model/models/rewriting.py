@@ -58,6 +58,8 @@ def rewrite_model(
             progress(stage.title)
             _run(stage, program)
     blocks = count_blocks(program)
+    if blocks.left and (defaults := sum(value.is_initializer() for value in program.graph.inputs)):
+        program.notes.append(f"{defaults} initializers are also inputs, so they are not read as constants")
     return Rewritten(finish(program), blocks, program.steps, program.notes)
 
 

@@ -132,6 +132,11 @@ def _fill_in_bias(program: Program, bias: ir.Value, mask: ir.Value) -> float | N
                 if not isinstance(element, int | float) or not element <= HIDES:
                     return None
                 highest = max(highest, element)
+        # A real query that does not see itself may see no real key at all, and then it reads the padded ones.
+        own = (*positions.index[:2], positions.index[3], positions.index[3])
+        for case, element in cases(Place(bias, own), positions, program.bits) if dims[2] == length else ():
+            if case.verdict(real) is not False and isinstance(element, int | float) and element <= HIDES:
+                return None
     except Refusal:
         return None
     return highest

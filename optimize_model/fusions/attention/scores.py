@@ -258,7 +258,7 @@ def read_attention(g: Builder, node: ir.Node) -> dict[ir.Value, ir.Value] | None
         need(min(facts.rank(weights), facts.rank(values)) >= 2, f"{describe(node)} multiplies by a vector")
         result, (value, _) = View.of(node.outputs[0]), read_operand(g, values, scalable=False)
         rows, value = (_swapped(result).shape[:-1], _swapped(value)) if transposed else (result.shape[:-1], value)
-        for dim in rows:
+        for dim in () if facts.is_constant(values) else rows:  # a product with a weight may be of an empty tensor
             g.sizes.learn_positive(dim)  # as for the scores: attention has at least one sequence
         refusal = None
         try:

@@ -124,15 +124,18 @@ PADDED = partial(text, np.linspace(16, 128, 16).round().astype(int).tolist())
 PARAGRAPH = partial(text, [128])
 AUDIO = partial(array, "input_features", (1, 80, 3000))
 INT8 = ("--quantize", "int8")
+PLAIN_NORMS = ("--disable", "skip-layer-norm")
 
 WORKLOADS = [
     Workload("MiniLM, 1x16", MINILM, partial(text, [16])),
     Workload("MiniLM (dynamo), 1x512", MINILM_DYNAMO, partial(text, [512])),
+    Workload("MiniLM (dynamo), 1x512", MINILM_DYNAMO, partial(text, [512]), PLAIN_NORMS),
     Workload("MiniLM, padded 16x128", MINILM, PADDED, ("--remove-padding",)),
     Workload("MiniLM, padded 16x128", MINILM, PADDED, ("--remove-padding", *INT8), "minilm/model_quantized.onnx"),
     Workload("Reranker, padded 16x128", RERANKER, PADDED),
     Workload("Reranker, unpadded 16x128", RERANKER, partial(text, [128] * 16)),
     Workload("BERT-base, 1x128", BERT, PARAGRAPH),
+    Workload("BERT-base, 1x128", BERT, PARAGRAPH, PLAIN_NORMS),
     Workload("BERT-base (dynamo), 1x128", BERT_DYNAMO, PARAGRAPH),
     Workload("DistilGPT2, 128-token prompt", DISTILGPT2, partial(prompt, 128)),
     Workload("DistilGPT2, one token after 128", DISTILGPT2, partial(token_after, 128)),

@@ -14,7 +14,7 @@ _TRADEOFFS: dict[str, tuple[str, float | None]] = {
     "assume_right_padding": ("every mask must be ones followed by zeros", None),
     "last_token_logits": ("a decoder's logits cover the last position only", None),
     "input_int32": ("int64 inputs are int32", None),
-    "dynamic_axes": ("fixed batch and sequence axes are symbolic", None),
+    "dynamic_axes": ("batch and sequence axes are symbolic, and the same in all inputs", None),
     "gemm_fast_gelu": ("GemmFastGelu has no kernel on the CPU or on CUDA", None),
 }
 
@@ -32,6 +32,7 @@ def comparison(options: FusionOptions) -> Comparison:
         padding_zeroed=options.remove_padding,
         last_token_logits=options.last_token_logits,
         length_multiple=16 if options.qordered else 1,
+        axes_renamed=options.dynamic_axes,
         # On generated inputs, single elements of a sound int8 model move by half their range.
         on_average=options.quantize is not None,
     )

@@ -1,10 +1,11 @@
 """Make the small real exports of tests/exports/ and examples/, or a wider survey of architectures.
 
-Names read model-exporter-attention-opset[-part]. Optimum pins transformers 4 and the other exports use
-transformers 5, so run it once in each environment:
+Names read model-exporter-attention-opset[-part]. The exporters need different releases of their libraries, so run
+it once in each environment:
 
     pip install -r scripts/requirements-optimum.txt && python scripts/make_test_models.py optimum
     pip install -r scripts/requirements-dynamo.txt && python scripts/make_test_models.py dynamo
+    pip install -r scripts/requirements-tensorflow.txt && python scripts/make_test_models.py tensorflow
 """
 
 import argparse
@@ -16,10 +17,10 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import Message
-from tiny_exports import export_with_optimum, export_with_torch
 
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLE = "bert-optimum-eager-op14"
+ENVIRONMENTS = {"optimum": "optimum", "torchscript": "dynamo", "dynamo": "dynamo", "tf2onnx": "tensorflow"}
 
 # Of an export that has several files, the suite keeps only these.
 KEPT_PARTS = {"bart-optimum-sdpa-op18": ["encoder", "decoder_merged"], "t5-optimum-eager-op18": ["decoder_with_past"]}
@@ -32,6 +33,7 @@ TEST_EXPORTS = {
     "dynamo-sdpa-op18": "vae_decoder",
     "dynamo-sdpa-op20": "bert llama vit",
     "dynamo-sdpa-op23": "bert",
+    "tf2onnx-eager-op15": "bart bert keras_encoder t5_encoder",
 }
 
 SURVEY = {
@@ -62,14 +64,25 @@ def strip_provenance(message: Message) -> None:
                 strip_provenance(child)
 
 
+def export(model_name: str, exporter: str, attention: str, opset: int, folder: Path) -> None:
+    # No environment has both frameworks.
+    if exporter == "tf2onnx":
+        from tiny_tensorflow import export_with_tf2onnx
+
+        export_with_tf2onnx(model_name, opset, folder)
+        return
+    from tiny_exports import export_with_optimum, export_with_torch
+
+    if exporter == "optimum":
+        export_with_optimum(model_name, attention, opset, folder)
+    else:
+        export_with_torch(model_name, attention, opset, folder, dynamo=exporter == "dynamo")
+
+
 def make(name: str, folder: Path) -> None:
     model_name, exporter, attention, opset = name.split("-")
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = (model_name, attention, int(opset.removeprefix("op")), Path(scratch))
-        if exporter == "optimum":
-            export_with_optimum(*arguments)
-        else:
-            export_with_torch(*arguments, dynamo=exporter == "dynamo")
+        export(model_name, exporter, attention, int(opset.removeprefix("op")), Path(scratch))
         for path in Path(scratch).glob("*.onnx"):
             part = re.sub("_?model", "", path.stem)
             if part in KEPT_PARTS.get(name, [part]):
@@ -82,7 +95,7 @@ def make(name: str, folder: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("environment", choices=["optimum", "dynamo"], help="which of the two environments this is")
+    parser.add_argument("environment", choices=sorted(set(ENVIRONMENTS.values())), help="which one this is")
     parser.add_argument("--survey", type=Path, metavar="DIR", help="write the survey there, not the suite's exports")
     parser.add_argument("--only", default="", metavar="REGEX", help="names to make")
     args = parser.parse_args()
@@ -90,7 +103,7 @@ def main() -> int:
     folder.mkdir(parents=True, exist_ok=True)
     failures = 0
     for name in (f"{model}-{recipe}" for recipe, models in catalogue.items() for model in models.split()):
-        if ("-optimum-" in name) != (args.environment == "optimum") or not re.search(args.only, name):
+        if ENVIRONMENTS[name.split("-")[1]] != args.environment or not re.search(args.only, name):
             continue
         try:
             make(name, folder)

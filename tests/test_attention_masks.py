@@ -51,6 +51,7 @@ def form(result):
         FLOATS + f"pad = Cast<to=9>(padding); bias = Where(pad, {LOWEST}, padding); s = Add(bias, dots);",
         FLOATS + "pad = Equal(u, 0); s = Where(pad, -1e9, dots);",
         FLOATS + "kept = Mul(dots, f); bias = Mul(padding, -1e4); s = Add(kept, bias);",
+        FLOATS + "low = Mul(padding, -1e4); bias = Add(low, 1e-9); s = Add(dots, bias);",
         SIZE + FLAT_GATHER + hiding("real"),
         REAL + AHEAD + "always = GreaterOrEqual(column, 0); both = And(always, real);" + hiding("both"),
     ],

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from harness import assert_same, feeds_for, model_of, optimized, rewritten
+from small_graphs import graph
 
 NUMBERS = "float eps = {1e-5}, float one = {1}, float two = {2}, float half = {0.5}, float root = {-0.5}, float n = {8}"
 CENTRED = "m = ReduceMean(x, last)  d = Sub(x, m)  dd = Mul(d, d)  v = ReduceMean(dd, last)  e = Add(v, eps)"
@@ -31,8 +32,12 @@ def norm(body, outputs="float[B,S,8] y", inputs="float[B,S,8] x", opset=18, **we
         f"  e = Add(v, eps)  r = Sqrt(e)  u = Div(d, r)  {AFFINE}",
         "m = ReduceMean(x, last)  xx = Mul(x, x)  q = ReduceMean(xx, last)  mm = Mul(m, m)  v = Sub(q, mm)  p = Relu(v)"
         "  e = Add(p, eps)  i = Pow(e, root)  a = Mul(i, w)  d = Sub(x, m)  s = Mul(d, a)  y = Add(s, b)",
+        "m = GlobalAveragePool(x)  d = Sub(x, m)  dd = Mul(d, d)  q = GlobalAveragePool(dd)  z = GlobalAveragePool(d)"
+        f"  zz = Mul(z, z)  v = Sub(q, zz)  e = Add(v, eps)  r = Sqrt(e)  u = Div(d, r)  {AFFINE}",
+        TORCH.replace("v = ReduceMean(dd, last)", "q = ReduceSum<keepdims=0>(dd, last)  p = Div(q, n)")
+        .replace("e = Add", "v = Unsqueeze(p, last)  e = Add"),
     ],
-    ids=["torch", "power", "scale first", "no weights", "tensorflow", "sums", "flax"],
+    ids=["torch", "power", "scale first", "no weights", "tensorflow", "sums", "flax", "corrected", "unsqueezed"],
 )
 def test_layer_norm_is_one_node(body):
     assert optimized(norm(body)).ops == {"LayerNormalization": 1}
@@ -52,6 +57,39 @@ def test_rms_norm_is_one_node(body):
     result = optimized(norm(body))
     assert result.ops == {"RMSNormalization": 1}
     assert result.notes == ["opset raised from 18 to 23, for RMSNormalization"]
+
+
+def test_a_variance_that_broadcasts_along_another_axis_is_no_norm():
+    body = TORCH.replace("v = ReduceMean(dd, last)", "q = ReduceMean<keepdims=0>(dd, last)  v = Unsqueeze(q, middle)")
+    assert "LayerNormalization" not in optimized(norm(body, "float[B,8,8] y", "float[B,8,8] x")).ops
+
+
+BATCH_NORM = """
+    c = Reshape(x, [1, -1, 8, 1]); rows = Shape<start=1, end=2>(c); ones = Expand(1.0, rows); zeros = Expand(0.0, rows)
+    m = ReduceMean(c, [0, 2, 3]); d = Sub(c, m); q = ReduceSumSquare<keepdims=0>(d, [0, 2, 3]); v = Div(q, 8.0)
+    mean = Squeeze(m, [0, 2, 3]); n = BatchNormalization<epsilon=0.1>(c, ones, zeros, mean, v)
+    dims = Shape(x); u = Reshape(n, dims); s = Mul(u, W8); y = Add(s, W8)
+"""
+
+
+def test_a_batch_norm_by_its_own_statistics_is_a_layer_norm():
+    assert optimized(graph("float[B,S,8] x", BATCH_NORM)).ops == {"LayerNormalization": 1}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("Div(q, 8.0)", "Div(q, 7.0)"),
+        ("<keepdims=0>(d,", "<keepdims=0>(c,"),
+        ("zeros, mean, v", "zeros, zeros, v"),
+        ("ones, zeros, mean", "v, zeros, mean"),
+        ("ones, zeros, mean", "ones, mean, mean"),
+        ("[1, -1, 8, 1]", "[2, -1, 4, 1]"),
+    ],
+    ids=["unbiased", "not centred", "another mean", "scaled rows", "shifted rows", "two samples"],
+)
+def test_other_batch_norms_stay(change):
+    assert optimized(graph("float[B,S,8] x", BATCH_NORM.replace(*change))).ops["BatchNormalization"] == 1
 
 
 def test_several_last_axes_are_normalized_together():

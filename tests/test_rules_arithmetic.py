@@ -146,6 +146,10 @@ CASES = {
         misses("float[B] x", "s = Shape(x); n = Squeeze(s); y2 = Range(0, n, 1); y = Add(y2, 3)"),
         misses("float[1] x", "a = Range(0.0, 999.0, 0.1); y = Add(a, 0.3)"),
     ],
+    "pool-is-mean": [
+        fires("float[K,L,4] x", "y = GlobalAveragePool(x)", "ReduceMean"),
+        misses("float[K,L,4,4] x", "y = GlobalAveragePool(x)"),
+    ],
     "read-softmax": [
         fires(X, "e = Exp(x); s = ReduceSum(e, [1]); y = Div(e, s)", "Softmax", special=False),
         misses(X, "e = Exp(x); s = ReduceSum(e, [1, 2]); y = Div(e, s)"),

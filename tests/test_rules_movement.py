@@ -28,8 +28,14 @@ CASES = {
     ],
     "drop-same-shape": [
         fires(X, "a = Tile(x, [1, 1, 1]); b = Slice(a, [0], [9], [2]); y = Exp(b)", "Exp"),
+        fires(X, "a = Slice(x, [0, 0], [1000000000, 1000000000]); y = Exp(a)", "Exp"),
         misses(X, f"y = Slice(x, [-1], [-{END}], [1], [-1])"),
         misses(X, "y = Slice(x, [0], [6], [1])"),  # all of a short input only
+    ],
+    "drop-whole-axes": [
+        fires(X, f"y = Slice(x, [0, 1], [{END}, {END}], [0, 2], [1, 2])", "Slice"),
+        misses(X, f"y = Slice(x, [-1, 1], [-{END}, {END}], [1, 2], [-1, 2])"),
+        misses(X, f"y = Slice(x, [0, 1], [6, {END}], [1, 2], [1, 2])"),
     ],
     "drop-empty-padding": [
         fires(X, "a = Pad(x, [0, 0, 0, 0, 0, 0]); y = Exp(a)", "Exp"),

@@ -59,12 +59,20 @@ CASES = {
     "arrange-rows-late": [
         fires(X, FLAT + "g = Gemm<transB=1>(f, W6x4, W6); r = Relu(g); y = Reshape(r, back)", "MatMul Add Relu"),
         fires(X, "t = Transpose<perm=[1,0,2]>(x); m = MatMul(t, W4x6); y = Transpose<perm=[1,0,2]>(m)", "MatMul"),
+        fires(X, FLAT + "g = Gemm<beta=0.0>(f, W4x6); y = Reshape(g, back)", "MatMul"),
+        misses(X, FLAT + "g = Gemm<beta=2.0>(f, W4x6, W6); y = Reshape(g, back)"),
         misses(X, FLAT + "g = Gemm<alpha=2.0>(f, W4x6, W6); y = Reshape(g, back)"),
         misses(X, FLAT + "y = Gemm<transA=1>(f, f)"),
         misses(X + ", float[4] v", FLAT + "y = Softmax<axis=0>(f)"),
         misses("float[2,3,4] x, float[B] unused", "f = Reshape(x, [6, 4]); y = LayerNormalization<axis=0>(f, W6x4)"),
         misses("float[2,3,4] x, float[B] unused", "f = Reshape(x, [6, 4]); y = Add(f, W6x1)"),
         misses(X, "f = Reshape(x, [-1, 2]); y = MatMul(f, W2x6)"),
+    ],
+    "bias-is-vector": [
+        fires(X, FLAT + "m = MatMul(f, W4x6); a = Add(m, W1x6); y = Reshape(a, back)", "MatMul Add"),
+        misses(X, "y = Add(x, W1x1x1x4)"),
+        fires(X, FLAT + "g = Gemm(f, W4x6, W1x6); y = Reshape(g, back)", "MatMul Add"),
+        misses("float[B,3,4] x", "y = Add(x, W3x4)"),
     ],
     "add-bias-before-reshape": [
         fires(X, "m = MatMul(x, W4x6); h = Reshape(m, [0, 0, 2, 3]); y = Add(h, W2x3)", "MatMul Add Reshape"),

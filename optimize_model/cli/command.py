@@ -70,7 +70,7 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 @_switch("--assume-right-padding", help="Promise that every mask is ones followed by zeros.")
 @_switch("--last-token-logits", help="Compute a decoder's logits for the last position only.")
 @_switch("--input-int32", help="Take int32 inputs in place of int64.")
-@_switch("--dynamic-axes", help="Free the batch and sequence axes of a fixed-shape export.")
+@_switch("--dynamic-axes", help="Make the batch and sequence axes symbolic, and the same in all inputs.")
 @_switch("--gemm-fast-gelu", help="Write GemmFastGelu, which has no CPU or CUDA kernel.")
 @click.option("--no-verify", "verify", flag_value=False, default=True, help="Do not compare the result with INPUT.")
 @click.option("--sample-inputs", metavar="FILE.npz", type=path, help="Also compare on your own inputs.")

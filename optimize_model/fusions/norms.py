@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
+from ..graph.dims import product
 from ..graph.nodes import (
     attribute,
     both_orders,
@@ -23,11 +24,12 @@ from ..graph.nodes import (
     private_producer,
     producer,
 )
-from ..graph.ops import NORMS
+from ..graph.ops import NORMS, RESHAPES
 from ..graph.rule import Replacement, RuleSet
-from ..rules.operands import is_single, scaled, uniform
+from ..rules.operands import is_single, unexpanded, uniform
 from ..targets.kernels import has_kernel, need_kernel
 from .algebra import agree, mentions, polynomial, power_of, times_term, upstream
+from .moments import Spread, is_mean, kept_shape, mean_square, of_centred, read_spreads
 
 rules = RuleSet()
 
@@ -35,32 +37,14 @@ _STATISTIC_DISTANCE = 6  # nodes
 _MAX_COLUMNS = 1 << 16  # a norm needs a scale for each, whether or not the model has one
 
 
-@dataclass(frozen=True)
-class Moment:
-    """`factor` times the mean of `x`, or of its square, over some axes."""
-
-    x: ir.Value
-    axes: list[int]
-    factor: float
-
-
-@dataclass(frozen=True)
-class Spread:
-    """What a norm takes the root of: `moment` of the squared distance from `mean` (or from 0), plus `epsilon`."""
-
-    moment: Moment
-    mean: ir.Value | None
-    epsilon: float
-
-
 @rules.on("Mul", "Div", "Add", "Sub", name="layer-norm")
 def fuse_norm(g: Builder, node: ir.Node) -> Replacement | None:
     """Layer and RMS normalization are one operator each, with their scale and shift."""
     result = node.outputs[0]
     for value in upstream(result, _STATISTIC_DISTANCE) if facts.is_float(result) else ():
-        spread = _read_spread(value) if value is not result else None
-        if spread is not None and (fused := _read_normalized(g, result, value, spread)) is not None:
-            return fused
+        for spread in read_spreads(value) if value is not result else ():
+            if (fused := _read_normalized(g, result, value, spread)) is not None:
+                return fused
     return None
 
 
@@ -84,75 +68,36 @@ def _read_normalized(g: Builder, result: ir.Value, radicand: ir.Value, spread: S
     return fused
 
 
+@rules.on("BatchNormalization", name="layer-norm")
+def fuse_own_statistics(g: Builder, node: ir.Node) -> Replacement | None:
+    """A batch norm of one sample by its own statistics is a layer norm, with a channel for each row."""
+    x, scale, shift, *statistics = operands(node)
+    if any(map(facts.is_fixed, statistics)) or len(node.outputs) > 1 or attribute(node, "training_mode", 0):
+        return None
+    axes = [axis for axis in range(facts.rank(x)) if axis != 1]
+    mean, variance = (g.reshape(value, kept_shape(x, axes)) for value in statistics)
+    moment = mean_square(variance)
+    spread = None if moment is None else of_centred(moment, attribute(node, "epsilon", 1e-5))
+    if spread is None or (spread.moment.x, spread.moment.axes) != (x, axes) or not is_mean(mean, x, axes):
+        return None
+    need(agree(spread.moment.factor, 1, x), "its variance is scaled")
+    need([uniform(unexpanded(g, value)) for value in (scale, shift)] == [1, 0], "each row has weights of its own")
+    return _plain_norm(g, x, axes, spread.epsilon, centred=True)
+
+
 def _plain_norm(g: Builder, x: ir.Value, axes: list[int], epsilon: float, *, centred: bool) -> ir.Value:
     name, dims, dtype = "LayerNormalization" if centred else "RMSNormalization", facts.shape(x), facts.dtype(x)
+    axes = list(itertools.dropwhile(lambda axis: dims[axis] == 1, axes)) or axes
     need(axes == list(range(axes[0], len(dims))), f"{describe(x)} is not normalized over its last axes")
+    if len(axes) > 1 and (reshape := producer(x, *RESHAPES)) is not None:
+        rows = operands(reshape)[0]
+        if (facts.fact(rows).shape or ())[-1:] == (product(dims[axes[0] :]),):
+            return g.reshape(_plain_norm(g, rows, [facts.rank(rows) - 1], epsilon, centred=centred), dims)
     need(dtype != ir.DataType.DOUBLE, "the fused norms keep their statistics in float32")
     need_kernel(g.program, name, dtype)
     columns = [facts.static(dim, "the normalized size") for dim in dims[axes[0] :]]
     need(0 < math.prod(columns) <= _MAX_COLUMNS, "a scale for so many columns would be a large weight")
     return g.op(name, x, g.constant(np.ones(columns), dtype, "ones"), axis=-len(axes), epsilon=float(epsilon))
-
-
-def _read_spread(value: ir.Value) -> Spread | None:
-    node = producer(value, "Add")
-    for variance, constant in both_orders(node) if node else ():
-        epsilon = facts.scalar_for(constant, variance)
-        if epsilon is None or not 0 < epsilon < math.inf:
-            continue
-        if (moment := _mean_square(variance)) is None:
-            return _difference_of_moments(variance, epsilon)
-        if (centring := producer(moment.x, "Sub")) is not None:
-            x, mean = operands(centring)
-            if _is_mean(mean, x, moment.axes):
-                return Spread(Moment(x, moment.axes, moment.factor), mean, epsilon)
-        return Spread(moment, None, epsilon)
-    return None
-
-
-def _difference_of_moments(variance: ir.Value, epsilon: float) -> Spread | None:
-    """The mean square less the squared mean, perhaps kept from going below 0 by rounding."""
-    if (clamp := producer(variance, "Relu", "Max")) is not None:
-        kept = [value for value in operands(clamp) if facts.scalar_for(value, variance) != 0]
-        variance = kept[0] if len(kept) == 1 else variance
-    if (node := producer(variance, "Sub")) is None:
-        return None
-    moment, mean = _mean_square(operands(node)[0]), _base_of_square(operands(node)[1])
-    if moment is None or mean is None or not agree(moment.factor, 1, variance):
-        return None
-    return Spread(moment, mean, epsilon) if _is_mean(mean, moment.x, moment.axes) else None
-
-
-def _is_mean(value: ir.Value, x: ir.Value, axes: list[int]) -> bool:
-    moment = _reduced(value, "ReduceMean", "ReduceSum")
-    return moment is not None and moment.x is x and moment.axes == axes and agree(moment.factor, 1, x)
-
-
-def _mean_square(value: ir.Value) -> Moment | None:
-    if (moment := _reduced(value, "ReduceMean", "ReduceSum")) is None:
-        return _reduced(value, "ReduceSumSquare")
-    base = _base_of_square(moment.x)
-    return None if base is None else Moment(base, moment.axes, moment.factor)
-
-
-def _reduced(value: ir.Value, *reductions: str) -> Moment | None:
-    factor = 1.0
-    while (step := scaled(value)) is not None:
-        value, factor = step[0], factor * step[1]
-    node = producer(value, *reductions)
-    if node is None or not attribute(node, "keepdims", 1) or not (axes := facts.reduced_axes(node)):
-        return None
-    x = operands(node)[0]
-    if op(node) != "ReduceMean":
-        factor *= math.prod(facts.static(facts.shape(x)[axis], "the normalized size") for axis in axes)
-    return Moment(x, axes, factor) if 0 < factor < math.inf else None
-
-
-def _base_of_square(value: ir.Value) -> ir.Value | None:
-    if (node := producer(value, "Pow", "Mul")) is None:
-        return None
-    base, other = operands(node)
-    return base if (other is base if op(node) == "Mul" else facts.scalar_for(other, base) == 2) else None
 
 
 def _per_column(g: Builder, value: ir.Value, norm: ir.Node) -> ir.Value | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from .dims import Atom, Dim, Poly, as_atom, atoms_of, divide, exact_quotient, substitute, terms_of
+from .dims import Atom, Dim, Poly, Shape, as_atom, atoms_of, divide, exact_quotient, product, substitute, terms_of
 
 
 class Sizes:
@@ -119,6 +119,30 @@ class Sizes:
                 self._equal[atom] = solution
                 self._lessons += 1
                 return
+
+    def learn_same_count(self, before: Shape, after: Shape) -> None:
+        """Two shapes have as many elements. If no factor of one is below its partner in the other, all pairs are equal.
+
+        So a Reshape to the sizes of one operand shows that another, such as a mask, has not widened it.
+        """
+        self.learn_equal(product(before), product(after))
+        counts = [terms_of(self.resolve(product(dims))) for dims in (before, after)]
+        if any(len(terms) != 1 for terms in counts) or list(counts[0].values()) != list(counts[1].values()):
+            return
+        (larger,), (smaller,) = counts
+        if len(larger) != len(smaller) or not all(self.at_most(1, atom.dim) for atom in smaller):
+            return
+        for atom in larger:
+            self.learn_positive(atom.dim)
+        left, pairs = list(smaller), []
+        for atom in sorted(larger, key=lambda atom: atom not in smaller):
+            partners = [atom] if atom in left else [other for other in left if self.at_most(other.dim, atom.dim)]
+            if not partners:
+                return
+            left.remove(partners[0])
+            pairs.append((atom, partners[0]))
+        for atom, partner in pairs:
+            self.learn_equal(atom.dim, partner.dim)
 
     def _apply(self, kind: str, *args: Dim) -> Dim:
         if (kind, args) not in self._functions:

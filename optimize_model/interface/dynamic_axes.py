@@ -29,7 +29,22 @@ from ..graph.program import Program
 from ..storage import subgraphs
 from .stretching import Stretcher
 
-BATCH, LENGTH = "batch_size", "sequence_length"
+BATCH, LENGTH, SOURCE = "batch_size", "sequence_length", "encoder_sequence_length"
+
+
+def name_axes(program: Program, axes: Mapping[str, Mapping[int, str]]) -> None:
+    """`axes` has, for an input's name, the new name of some of its axes."""
+    for value in program.graph.inputs:
+        if (names := axes.get(value.name or "")) and value.shape is not None:
+            value.shape = ir.Shape([names.get(axis, dim) for axis, dim in enumerate(value.shape)])
+    program.forget_sizes()
+
+
+def inputs_may_broadcast(program: Program) -> bool:
+    """Whether some attention has a batch or a length that only the run takes from one input or another."""
+    results = (node.outputs[0] for node in program.graph if op(node) in ("core.Attention", "Softmax"))
+    atoms = (atom for value in results for dim in fact(value).shape or () for atom in atoms_of(dim))
+    return any(atom.kind in ("max", "broadcast") and not any(isinstance(a, int) for a in atom.args) for atom in atoms)
 
 
 def free_axes(program: Program, axes: Mapping[str, Mapping[int, str]]) -> None:
@@ -43,9 +58,7 @@ def free_axes(program: Program, axes: Mapping[str, Mapping[int, str]]) -> None:
     reshaping = set(filter(_keeps_every_element, graph))
     freed = [(value, axis, name) for value in graph.inputs for axis, name in axes.get(value.name or "", {}).items()]
     sizes = [facts.shape(value)[axis] for value, axis, _ in freed]
-    for value, axis, name in freed:
-        value.shape = ir.Shape([name if index == axis else dim for index, dim in enumerate(value.shape or ())])
-    program.forget_sizes()
+    name_axes(program, axes)
     exported = {facts.shape(value)[axis]: facts.static(size) for (value, axis, _), size in zip(freed, sizes)}
     walk = _Walk(program, before, reshaping, exported)
     for node in list(graph):

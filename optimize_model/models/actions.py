@@ -25,7 +25,18 @@ class Actions:
     caution: int = 0
 
     def free_axes(self, program: Program) -> None:
-        dynamic_axes.free_axes(program, _fixed_axes(self.signature))
+        unrelated, fixed = _unrelated_axes(self.signature), _fixed_axes(self.signature)
+        if unrelated:
+            dynamic_axes.name_axes(program, unrelated)
+        if fixed or not unrelated:
+            dynamic_axes.free_axes(program, fixed)
+
+    def mention_unrelated_axes(self, program: Program) -> None:
+        if len(names := list(_unrelated_axes(self.signature))) > 1 and dynamic_axes.inputs_may_broadcast(program):
+            program.notes.append(
+                f"{names[0]!r} and {names[1]!r} name their axes differently, so their sizes may differ; "
+                "--dynamic-axes names them alike, which can fuse more"
+            )
 
     def keep_last_logits(self, program: Program) -> None:
         vocabularies = [spec.limit for spec in self.signature.with_role(Role.IDS)]
@@ -47,6 +58,25 @@ class Actions:
     def quantize(self, program: Program) -> None:
         causal = self.signature.causal and self.signature.kind not in (Kind.IMAGE, Kind.LATENT, Kind.AUDIO)
         quantize.quantize(program, causal=causal, ids=[spec.name for spec in self.signature.with_role(Role.IDS)])
+
+
+def _unrelated_axes(signature: Signature) -> dict[str, dict[int, str]]:
+    """The dynamic axes that mean the same as another and lack its name, and the name that each should have."""
+    names = {Axis.BATCH: dynamic_axes.BATCH, Axis.LENGTH: dynamic_axes.LENGTH, Axis.SOURCE: dynamic_axes.SOURCE}
+    if not any(Axis.PAST in spec.axes for spec in signature.inputs):
+        names[Axis.TOTAL] = dynamic_axes.LENGTH
+    dynamic = [
+        (spec.name, index, names[axis], dim)
+        for spec in signature.inputs
+        for index, (axis, dim) in enumerate(zip(spec.axes, spec.shape))
+        if axis in names and not isinstance(dim, int) and spec.role is not Role.TIMESTEP  # one may serve the batch
+    ]
+    axes: dict[str, dict[int, str]] = {}
+    for input_name, index, name, dim in dynamic:
+        alike = [other[3] for other in dynamic if other[2] == name]
+        if len(alike) > 1 and (dim is None or len(set(alike)) > 1):
+            axes.setdefault(input_name, {})[index] = name
+    return axes
 
 
 def _fixed_axes(signature: Signature) -> dict[str, dict[int, str]]:

@@ -74,6 +74,7 @@ def passes(target: str, actions: Actions) -> list[Pass]:
         Pass("approximating GELU", activations.approximation, when=options.gelu_approximation),
         Pass("fusing int8 layers", action=qordered.fuse_qordered, applies=qordered.layers, when=options.qordered),
         Pass("fusing attention", ATTENTION),
+        Pass("fusing attention", action=actions.mention_unrelated_axes, when=not options.dynamic_axes),
         Pass("keeping the last logits", action=actions.keep_last_logits, when=options.last_token_logits),
         Pass("removing unread work", SAVINGS, take_census),
         # Not on CUDA: there, a size that depends on the data makes the host wait for the GPU.

@@ -43,6 +43,18 @@ def drop_same_shape(g: Builder, node: ir.Node) -> Replacement | None:
     return x if forwards and facts.shape(x) == facts.shape(node.outputs[0]) else None
 
 
+@rules.on("Slice")
+def drop_whole_axes(g: Builder, node: ir.Node) -> Replacement | None:
+    """A Slice need not name an axis that it takes whole."""
+    x, axes, steps = operands(node)[0], facts.sliced_axes(node), facts.slice_steps(node)
+    before, after = facts.shape(x), facts.shape(node.outputs[0])
+    cuts = [index for index, axis in enumerate(axes) if steps[index] < 0 or before[axis] != after[axis]]
+    if not 0 < len(cuts) < len(axes):
+        return None
+    starts, ends = (facts.integers(bounds) for bounds in node.inputs[1:3])
+    return g.Slice(x, *([numbers[index] for index in cuts] for numbers in (starts, ends, axes, steps)))
+
+
 @rules.on("Pad")
 def drop_empty_padding(g: Builder, node: ir.Node) -> Replacement | None:
     """Padding by nothing changes nothing."""

@@ -86,6 +86,20 @@ def sum_is_add(g: Builder, node: ir.Node) -> Replacement | None:
     return g.Add(*node.inputs) if len(node.inputs) == 2 else None
 
 
+@rules.on("Add", "Gemm")
+def bias_is_vector(g: Builder, node: ir.Node) -> Replacement | None:
+    """A bias of one row needs no leading axes."""
+    inputs = list(node.inputs)
+    for slot in (0, 1) if op(node) == "Add" else (2,):
+        row, x = optional(node, slot), operands(node)[slot == 0]
+        if row is not None and facts.is_constant(row) and facts.is_float(row) and not facts.is_fixed(x):
+            *leading, width = facts.shape(row) or (1,)
+            if leading and product(leading) == 1 and len(leading) < facts.rank(x):
+                inputs[slot] = g.reshape(row, (width,))
+                return g.copy(node, *inputs)
+    return None
+
+
 @rules.on("Add")
 def add_bias_before_reshape(g: Builder, node: ir.Node) -> Replacement | None:
     """A bias for each head belongs to its projection, before the heads are separated."""
@@ -138,7 +152,7 @@ def _project(g: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
     weight, bias = operands(node)[1], optional(node, 2)
     need(facts.is_fixed(weight) and facts.rank(weight) == 2 and _is_per_column(bias), "it is no projection")
     need(not attribute(node, "transA", 0), "it is no projection")
-    need(attribute(node, "alpha", 1) == 1 and attribute(node, "beta", 1) == 1, "it is scaled")
+    need(attribute(node, "alpha", 1) == 1 and (bias is None or attribute(node, "beta", 1) == 1), "it is scaled")
     if attribute(node, "transB", 0):
         need(facts.is_constant(weight), "the weight is dequantized as it is")
         weight = g.Transpose(weight, perm=[1, 0])

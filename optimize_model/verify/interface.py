@@ -33,6 +33,8 @@ def check_interface(before: Interface, after: Interface, signature: Signature, c
     for name, (_, old) in before.inputs.items():
         new = after.inputs[name][1]
         changes = [index for index, dims in enumerate(zip(old, new)) if dims[0] != dims[1]]
+        if comparison.axes_renamed:
+            changes = [index for index in changes if isinstance(old[index], int) or isinstance(new[index], int)]
         if len(old) != len(new) or any(not isinstance(old[i], int) or isinstance(new[i], int) for i in changes):
             raise Mismatch(f"input {name!r} changed its shape from {old} to {new}")
         freed |= {axes.get(name, {}).get(index, Axis.FREE) for index in changes}

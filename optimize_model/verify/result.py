@@ -16,6 +16,7 @@ class Comparison:
     last_token_logits: bool = False
     """A per-token output that shrank to one position is compared with the original's last position."""
     length_multiple: int = 1
+    axes_renamed: bool = False
     on_average: bool = False
     """The tolerance bounds each output's root mean square error over all samples, and not its largest one."""
 

@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from ...graph import facts
 from ...graph.builder import Builder
-from ...graph.dims import Dim, Shape
+from ...graph.dims import Dim, Shape, product
 from ...graph.nodes import Refusal, describe, op, operands
 from ...graph.ops import LAYOUT
-from ...graph.view import MAX_CHAIN, View, build
+from ...graph.view import MAX_CHAIN, Factor, View, build
 from ...rules.operands import scaled
 
 
@@ -82,7 +82,7 @@ def reshaped(view: View, dims: Sequence[Dim]) -> View:
 
 def broadcast(g: Builder, view: View, dims: Sequence[Dim]) -> View:
     """Where only the run decides whether an axis is 1, as with inputs whose sizes have no names, it is expanded."""
-    if (spread := view.expanded(dims)) is not None:
+    if (spread := view.expanded(dims) or with_batch(g, view, dims)) is not None:
         return spread
     full = dims[len(dims) - len(view.axes) :]
     wanted = [1 if have == 1 else want for have, want in zip(view.shape, full)]
@@ -93,6 +93,20 @@ def broadcast(g: Builder, view: View, dims: Sequence[Dim]) -> View:
         if spread := View.of(value).expanded(dims):
             return spread
     raise Refusal(f"the shape of {describe(view.source)} does not fit the scores")
+
+
+def with_batch(g: Builder, view: View, dims: Sequence[Dim]) -> View | None:
+    """The view in a batch that may be larger than its own. The source is expanded, so that its layout stays."""
+    if len(dims) != len(view.axes) or len(view.axes[0]) != 1 or view.offset != 0:
+        return None
+    (size, stride), source = view.axes[0][0], view.source
+    if stride != 0:
+        if (size, stride) != (facts.shape(source)[0], product(facts.shape(source)[1:])):
+            return None
+        source = g.expand(source, (dims[0], *facts.shape(source)[1:]))
+        if facts.shape(source)[0] != dims[0]:
+            return None
+    return View(source, ((Factor(dims[0], stride),), *view.axes[1:])).expanded(dims) if dims[0] != 1 else None
 
 
 def for_each_query(g: Builder, view: View, rows: Shape) -> View:

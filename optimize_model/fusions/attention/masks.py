@@ -15,6 +15,8 @@ from ...graph.nodes import Refusal, need
 from ...graph.positions import Place, Positions
 from ...targets.masks import HIDES, is_absolute
 
+_NEGLIGIBLE = 2.0**-24  # added to a score, this moves its probability by less than float32 can show
+
 
 @dataclass(frozen=True)
 class Mask:
@@ -47,9 +49,9 @@ def _prove(g: Builder, bias: ir.Value, positions: Positions) -> Mask:
     kept: list[Case] = []
     hidden: dict[Case, float] = {}
     for case, element in cases(Place(bias, index), positions, g.program.bits):
-        if not isinstance(element, int | float) or 0 != element > HIDES:
+        if not isinstance(element, int | float) or not (element <= HIDES or abs(element) < _NEGLIGIBLE):
             raise Refusal("the bias is no mask")
-        if element:
+        if element <= HIDES:
             hidden[case] = element
         else:
             kept.append(case)

@@ -18,7 +18,7 @@ from ...graph.rule import Replacement, RuleSet
 from ...graph.view import Factor, View, build
 from ...rules.operands import scaled
 from ...targets.masks import HIDES, is_absolute
-from .block import Adjustment, Block, broadcast, for_each_query, read_operand
+from .block import Adjustment, Block, broadcast, for_each_query, read_operand, with_batch
 from .write import write
 
 rules = RuleSet()
@@ -113,7 +113,8 @@ class _Reader:
             if moved is None:
                 raise Refusal(f"{describe(link.node)} rearranges the scores in a way that mixes their axes")
             view = moved
-        if (spread := (_swapped(view) if self.transposed else view).expanded(self.dims)) is None:
+        view = _swapped(view) if self.transposed else view
+        if (spread := view.expanded(self.dims) or with_batch(self.g, view, self.dims)) is None:
             raise Refusal("the scores may broadcast against the values")
         return spread
 
@@ -154,7 +155,7 @@ class _Reader:
             for view in (query, key):
                 scores = view.with_axes([*view.axes[: len(rows)], self.keys])
                 if (end := self.rows_of(scores if key_axis == -1 else _swapped(scores), key_axis, start)) is not None:
-                    moved.append(view.with_axes([*end.axes, *view.axes[len(rows) :]]))
+                    moved.append(end.with_axes([*end.axes, *view.axes[len(rows) :]]))
             if len(moved) == 2:
                 need(not facts.is_fixed(key.source), "its keys are weights")
                 ends = (self.links[0].operand, self.links[-1].result)

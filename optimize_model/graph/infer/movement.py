@@ -9,7 +9,7 @@ from ..nodes import Refusal, need
 from ..sizes import Sizes
 from .call import Call, Inferred, infers
 
-_FAR = 2**31 - 1  # a slice bound this large means "to the end"
+_FAR = 10**9  # a slice bound this large means "to the end": no axis of a dynamic size is longer
 
 
 @infers("Shape")
@@ -39,8 +39,8 @@ def _reshape(call: Call) -> Inferred:
     if source is not None and len(open_axes) == 1 and others != 0:
         target[open_axes[0]] = exact_quotient(product(source), others)
     result = call.filled(target)
-    if source is not None:
-        call.require_equal(product(source), product(result))
+    if source is not None and call.trusted:
+        call.sizes.learn_same_count(source, result)
     return result
 
 
@@ -134,7 +134,7 @@ def _split(call: Call) -> Inferred:
 
 def slice_position(sizes: Sizes, bound: Dim, size: Dim) -> Dim:
     """Where a bound of a forward Slice falls on an axis."""
-    if isinstance(bound, int) and abs(bound) >= _FAR:
+    if isinstance(bound, int) and abs(bound) >= _FAR and not isinstance(size, int):
         return size if bound > 0 else 0
     if sizes.at_most(0, bound):
         return sizes.minimum(bound, size)

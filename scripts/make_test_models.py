@@ -39,7 +39,7 @@ TEST_EXPORTS = {
 SURVEY = {
     "optimum-eager-op14": "bloom codegen electra falcon_alibi gpt_bigcode gpt_neo gptj marian mobilebert mpt opt phi "
     "qwen2 roformer",
-    "optimum-eager-op18": "beit convbert deberta_v2 falcon gemma3_text mistral mt5 pegasus siglip_vision",
+    "optimum-eager-op18": "beit convbert deberta_v2 falcon gemma3_text gpt_oss mistral mt5 pegasus siglip_vision",
     "optimum-sdpa-op14": "camembert deit gemma stablelm",
     "optimum-sdpa-op18": "bert_fp16 clip_vision cohere falcon falcon_alibi gemma3_text gpt_bigcode granite llama_fp16 "
     "llama_no_past_fp16 m2m100 mbart mistral olmo2 opt phi qwen2 xlm_roberta",

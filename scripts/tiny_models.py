@@ -87,6 +87,7 @@ ARCHITECTURES = {
     "gpt_neo": Architecture(
         "gpt_neo", DECODER, TEXT | {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 8}
     ),
+    "gpt_oss": Architecture("gpt_oss", DECODER, WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2}),
     "gptj": Architecture("gptj", DECODER, TEXT | {"rotary_dim": 8, "n_inner": 80}),
     "granite": Architecture("granite", DECODER, GROUPED | {"attention_multiplier": 0.2, "residual_multiplier": 0.5}),
     "llama": Architecture("llama", DECODER, GROUPED | {"tie_word_embeddings": True}),

@@ -13,7 +13,7 @@ from ..graph.attention import BIAS, KEY, KEY_MASK, PAST_KEY, PAST_VALUE, QUERY, 
 from ..graph.builder import Builder
 from ..graph.dims import Dim, terms_of
 from ..graph.heads import separated, side_by_side
-from ..graph.nodes import attribute, is_private, operands, optional, producer
+from ..graph.nodes import attribute, is_private, maker_of, operands, optional, producer
 from ..graph.rule import Replacement, RuleSet
 from ..rules.linear import joined_biases, joined_projection, without_bias
 from .kernels import has_kernel, need_kernel
@@ -29,7 +29,13 @@ _FLASH_QUERIES = 128
 @rules.on("core.Attention", required=True)
 def lower_attention(g: Builder, node: ir.Node) -> Replacement | None:
     """The fastest operator that computes exactly this attention."""
+    return _lowered(g, node)
+
+
+def _lowered(g: Builder, node: ir.Node) -> list[ir.Value]:
     block = _Lowering(g, node)
+    if block.sinks:  # CUDA's kernel takes no sinks beside a bias
+        return block.grouped() if g.program.target == "cpu" and block.fits_grouped() else block.with_sink_key()
     if g.program.target == "onnx":
         return block.standard()
     if block.fits_multi_head() and not (block.window and block.fits_grouped()):
@@ -53,17 +59,19 @@ class _Lowering:
         self.softcap: float = attribute(node, "softcap", 0.0)
         self.causal, self.window = bool(attribute(node, "causal", 0)), attribute(node, "window", 0)
         self.guarded = bool(attribute(node, "guarded", 0))
+        self.sinks: Sequence[float] = attribute(node, "sinks", ())
         self.dtype = facts.dtype(self.query)
         self.fill = max(attribute(node, "fill", -math.inf), floor_of(self.dtype))
         self.batch, self.queries, _ = facts.shape(self.query)
         self.new_keys = facts.shape(self.key)[-2]
         self.keys = self.new_keys + (facts.shape(self.pasts[0])[2] if self.pasts else 0)
         self.size = facts.width(self.query) // self.heads
+        self.has_sink_key = False
         self.on_cuda = g.program.target == "cuda"
 
     def _flags_causal(self) -> bool:
         """Kernels agree on how queries and keys line up only when there are as many new keys as queries."""
-        return self.causal and self.new_keys == self.queries
+        return self.causal and self.new_keys == self.queries and not self.has_sink_key
 
     def _bias(self, *, padding: bool, windowed: bool = False, floor: bool = False) -> ir.Value | None:
         """(B|1, N|1, S, T), with all that the operator is not told in another way."""
@@ -166,9 +174,10 @@ class _Lowering:
 
         inputs = [optional(self.node, slot) for slot in (QUERY, KEY, VALUE, PAST_KEY, PAST_VALUE)]
         inputs += [for_each_sequence(self.keys - 1), g.cast(g.shape_tensor([self.keys]), INT32), None, None, None]
-        inputs += [self._bias(padding=True, windowed=True, floor=self.guarded)]
+        inputs += [self._bias(padding=True, windowed=True, floor=self.guarded or bool(self.sinks))]
+        inputs += [g.constant(self.sinks, self.dtype) if self.sinks else None]
         if self._continues_batch():
-            inputs += [None] * 5 + [for_each_sequence(self.queries)]
+            inputs += [None] * 4 + [for_each_sequence(self.queries)]
         outputs = g.multi(
             "ms.GroupQueryAttention",
             3,
@@ -204,13 +213,26 @@ class _Lowering:
         outputs = [result if merged else side_by_side(self.g, result), *presents]
         return self._zeroed(outputs) if self.on_cuda else outputs  # there the bias is always floored
 
+    def _presents(self) -> list[ir.Value]:
+        """All keys and all values, (B, G, T, H)."""
+        news = [separated(self.g, x, self.kv_heads) for x in (self.key, self.value)]
+        return [self.g.Concat(past, new, axis=2) for past, new in zip(self.pasts, news)] or news
+
+    def with_sink_key(self) -> list[ir.Value]:
+        """A sink is the bias of one more key, whose key and value are zeros. The cache stays outside."""
+        g, presents, self.has_sink_key = self.g, self._presents(), True
+        bias = self._bias(padding=True, floor=True) or g.constant(np.zeros((1, 1, 1, 1)), self.dtype)
+        rows = (facts.shape(bias)[0], self.heads, self.queries)
+        sinks = g.constant(np.reshape(self.sinks, (1, -1, 1, 1)), self.dtype)
+        bias = g.Concat(g.expand(bias, (*rows, self.keys)), g.expand(sinks, (*rows, 1)), axis=3)
+        padded = [g.Pad(x, [0, 0, 0, 0, 0, 0, 1, 0]) for x in presents]
+        plain = g.copy(self.node, self.query, *padded, bias, causal=0, window=0, fill=None, sinks=None)
+        return _lowered(g, maker_of(plain)) + (presents if self.pasts else [])
+
     def repeating(self) -> list[ir.Value]:
         """For heads that no operator within the opset takes as they are, the cache and the repeats stay outside."""
         g, repeats = self.g, self.heads // self.kv_heads
-        presents = [separated(self.g, x, self.kv_heads) for x in (self.key, self.value)]
-        if self.pasts:
-            presents = [g.Concat(past, new, axis=2) for past, new in zip(self.pasts, presents)]
-        repeated = []
+        presents, repeated = self._presents(), []
         for x in presents:
             batch, groups, keys, size = facts.shape(x)
             spread = g.expand(g.Unsqueeze(x, [2]), (batch, groups, repeats, keys, size))

@@ -33,6 +33,8 @@ def _sources(value: ir.Value) -> list[int]:
     """The inputs whose elements, or sums of them, make up the value."""
     node = value.producer()
     name = "" if node is None else op(node)
+    if node is not None and name == "Concat":
+        return list(range(len(node.inputs)))
     return [0] if name in _PICKS else [1, 2] if name == "Where" else [0, 1] if name == "Add" else []
 
 

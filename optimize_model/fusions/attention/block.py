@@ -38,6 +38,7 @@ class Block:
     softcap: float = 0.0
     adjustments: list[Adjustment] = field(default_factory=list)
     guarded: bool = False  # a row whose scores are all -inf gives zeros
+    sink: View | None = None  # (rows..., keys): the score of one more key, whose value is 0
 
     @property
     def rows(self) -> Shape:

@@ -19,6 +19,7 @@ from ...graph.view import Factor, View, build
 from ...rules.operands import scaled
 from ...targets.masks import HIDES, is_absolute
 from .block import Adjustment, Block, broadcast, for_each_query, read_operand, with_batch
+from .sinks import Sink, read_sink
 from .write import write
 
 rules = RuleSet()
@@ -32,13 +33,14 @@ class _Link(NamedTuple):
 
     operand: ir.Value
     result: ir.Value
+    sink: Sink | None = None  # the link is then a softmax with one more column, which is cut off after it
 
     @property
     def node(self) -> ir.Node:
-        return maker_of(self.result)
+        return self.sink.softmax if self.sink else maker_of(self.result)
 
 
-def _back_to_softmax(value: ir.Value) -> list[_Link] | None:
+def _back_to_softmax(g: Builder, value: ir.Value) -> list[_Link] | None:
     links: list[_Link] = []
     while len(links) < MAX_LINKS and (node := producer(value, "Softmax", "Cast", "Where", *LAYOUT)) is not None:
         operand = operands(node)[0]
@@ -48,7 +50,8 @@ def _back_to_softmax(value: ir.Value) -> list[_Link] | None:
         if op(node) == "Softmax":
             return links
         value = operand
-    return None
+    sink = read_sink(g, value)
+    return None if sink is None else [_Link(sink.scores, value, sink), *links]
 
 
 def _carriers(node: ir.Node) -> list[ir.Value]:
@@ -178,6 +181,7 @@ class _Reader:
             is_last = index >= self.settled and axis == self.key_axis
             over_keys = is_last or self.rows_of(View.of(link.result), axis, index + 1)
             need(over_keys, "it normalizes over another axis than that of the keys")
+            block.sink = link.sink and self._term(link.sink.logits, index)
         elif name == "Tanh":
             need(not block.adjustments and not block.softcap, f"{describe(node)} caps the mask or bias as well")
             block.softcap, block.scale = block.scale, 1.0
@@ -252,7 +256,7 @@ def fuse_attention(g: Builder, node: ir.Node) -> Replacement | None:
 def read_attention(g: Builder, node: ir.Node) -> dict[ir.Value, ir.Value] | None:
     """The replacements for the product's result and for the caches; None if no softmax weighs either operand."""
     for transposed, (weights, values) in enumerate(both_orders(node)):
-        if (after := _back_to_softmax(weights)) is None:
+        if (after := _back_to_softmax(g, weights)) is None:
             continue
         after[0].node.meta["weighs"] = node  # whose refusal the census reports
         _need_private(after, node)

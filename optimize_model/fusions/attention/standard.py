@@ -29,7 +29,8 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
     uneven_cache = optional(node, 4) is not None and len({facts.shape(x)[-1] for x in operands(node)[1:3]}) > 1
     if merged and (g.program.target == "onnx" or softcap or heads != kv_heads or uneven_cache):
         return None  # as we would write it
-    if g.program.target == "onnx" and not any(producer(x, *LAYOUT, "Expand", "Concat") for x in node.inputs[1:3]):
+    stays_standard = g.program.target == "onnx" or (not merged and _is_grouped_across(node))
+    if stays_standard and not any(producer(x, *LAYOUT, "Expand", "Concat") for x in node.inputs[1:3]):
         return None  # keys and values that come separated leave nothing to gain
     known = {"q_num_heads", "kv_num_heads", "softcap", "scale", "is_causal", "qk_matmul_output_mode"}
     need(set(node.attributes) <= known | {"softmax_precision"} and len(node.inputs) <= 6, "it has further options")
@@ -60,3 +61,9 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
     result = reshaped(by_head.transposed(HEADS_FIRST), facts.shape(node.outputs[0])) if merged else by_head
     outputs = [build(g, result), presents.get(key, key), presents.get(value, value)]
     return {**presents, **dict(zip(node.outputs, outputs))}
+
+
+def _is_grouped_across(node: ir.Node) -> bool:
+    """Grouped heads with no cache and without a key for each query, which only the standard operator takes."""
+    query, key = map(facts.shape, operands(node)[:2])
+    return query[1] != key[1] and query[2] != key[2] and optional(node, 4) is None

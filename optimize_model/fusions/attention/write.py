@@ -18,6 +18,7 @@ from ...targets.masks import HIDES, floor_of, floored, lower_bound
 from .block import Adjustment, Block, reshaped
 from .heads import Heads, read_heads
 from .masks import Mask, hides_zeros, read_mask
+from .sinks import by_head
 
 
 class _Cache(NamedTuple):
@@ -50,7 +51,7 @@ def write(g: Builder, block: Block, result_type: ir.DataType) -> tuple[View, dic
     if pasts or sum(map(_is_in_order, merged)) >= sum(map(_is_in_order, views)):
         views = merged
 
-    guarded = block.guarded and bias is not None and lower_bound(bias) == -math.inf
+    guarded = block.guarded and not block.sink and bias is not None and lower_bound(bias) == -math.inf
     bias, mask = _cheapest(g, bias, (batch, heads.count, queries, keys), cached=bool(pasts), splits=not guarded)
     if block.scale < 0:
         query = g.Neg(query)
@@ -70,6 +71,7 @@ def write(g: Builder, block: Block, result_type: ir.DataType) -> tuple[View, dic
         window=mask.window,
         fill=None if mask.fill is None else max(mask.fill, float(dtype.min)),
         guarded=int(guarded and bias is not None),
+        sinks=block.sink and by_head(heads.scores(block.sink), heads.count),
     )
     replaced = {cache.present: g.reshape(new, facts.shape(cache.present)) for cache, new in zip(caches, presents)}
     return heads.result(View.of(g.cast(result, result_type)), value_size), replaced
@@ -115,8 +117,8 @@ def _adjusted(g: Builder, block: Block, heads: Heads, query: ir.Value) -> tuple[
             bias = g.Where(operand, *[bias or zero, g.constant(fill, dtype)][:: 1 if step.kind == "keep" else -1])
         elif step.kind in ("Mul", "Div"):
             dims = facts.shape(query)
-            by_head = g.reshape(query, (*dims[:2], heads.count, block.query.shape[-1]))
-            query = g.reshape(g.op(step.kind, by_head, g.transpose(operand, HEADS_FIRST)), dims)
+            apart = g.reshape(query, (*dims[:2], heads.count, block.query.shape[-1]))
+            query = g.reshape(g.op(step.kind, apart, g.transpose(operand, HEADS_FIRST)), dims)
             bias = bias and g.op(step.kind, bias, operand)
         elif bias is None:
             bias = operand if step.kind == "Add" else g.Neg(operand)

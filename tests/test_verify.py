@@ -172,6 +172,22 @@ def test_an_image_size_that_the_graph_fixes_is_found():
 
 
 @pytest.mark.parametrize(
+    "reshape",
+    [
+        "s = Constant<value_ints=[5, 23, 1]>() y = Reshape(x, s)",
+        "n = Constant<value_ints=[23]>() b = Shape<end=1>(x) e = Constant<value_ints=[1]>()"
+        "s = Concat<axis=0>(n, b, e) t = Transpose(x) y = Reshape(t, s)",
+    ],
+    ids=["batch and length", "length first"],
+)
+def test_sizes_that_tracing_baked_in_are_found(reshape):
+    original = model(f"""(int64[B,S] input_ids, int64[B,S] attention_mask) => (float[?,?,1] y) {{
+        real = Mul(input_ids, attention_mask) x = Cast<to=1>(real) {reshape} }}""")
+    result = check(original, original)
+    assert (result.status, result.samples) == ("passed", 4)
+
+
+@pytest.mark.parametrize(
     ("original", "reason"),
     [
         (unary("y = Neg(x)", opset=999), "does not load the original"),

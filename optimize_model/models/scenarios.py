@@ -14,6 +14,9 @@ _WIDEST_WINDOW_CROSSED = 256
 _IMAGE_SIDES = (64, 224, 32, 384, 256, 128, 512)
 _LATENT_SIDES = (8, 16, 32, 64)
 _FRAMES = (400, 3000, 16000)
+_PADDINGS: tuple[Padding, ...] = ("right", "left", "holes")
+_TRACED_GUESSES = 8
+_MOST_TRACED_TOKENS = 1 << 13  # a wrong guess is often a hidden size, and must stay cheap
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,10 @@ def guesses(signature: Signature) -> Iterator[list[Scenario]]:
         for size in (3, 16, 64, 2, 1):
             plain = Scenario(length=size, source=size, free=size, numbers=numbers)
             yield [plain, replace(plain, batch=min(size, 3))]
+    for first, second in signature.traced_sizes[:_TRACED_GUESSES]:
+        for batch, length in ((first, second), (second, first)):
+            if length is not None and (batch or 1) * length <= _MOST_TRACED_TOKENS:
+                yield _at_length(length, batch)
 
 
 def fit(scenario: Scenario, signature: Signature) -> Scenario:
@@ -103,6 +110,11 @@ def _pictures(side: int, wider: int) -> list[Scenario]:
         replace(square, batch=2, length=11, source=5, padding="right"),
         replace(square, width=wider, numbers="positive"),
     ]
+
+
+def _at_length(length: int, batch: int | None) -> list[Scenario]:
+    plain = Scenario(batch or 1, length, source=length, frames=length, free=length)
+    return [plain, *(replace(plain, batch=batch or 3, padding=padding) for padding in _PADDINGS)]
 
 
 def _texts(signature: Signature) -> list[Scenario]:

@@ -82,6 +82,8 @@ class Signature:
     precision: ir.DataType = ir.DataType.FLOAT
     """The coarsest type that the model rounds activations to; INT8 stands for any quantization."""
     random: bool = False
+    traced_sizes: tuple[tuple[int | None, int | None], ...] = ()
+    """Pairs that may be the batch and the length, in either order, which tracing baked into the graph."""
 
     def with_role(self, *roles: Role) -> tuple[Input, ...]:
         return tuple(spec for spec in self.inputs if spec.role in roles)
@@ -127,6 +129,7 @@ def read_signature(model: ir.Model) -> Signature:
         window=window,
         precision=_precision(usage, model.graph),
         random=usage.is_random(),
+        traced_sizes=tuple(usage.leading_sizes()),
     )
 
 

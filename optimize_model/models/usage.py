@@ -1,6 +1,7 @@
 """What a graph's use of its inputs says about them: which tables they index, and how far a token can look."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -15,6 +16,7 @@ _COMPARISONS = {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _LOOKUPS = {"Gather": {1: 0}, "GatherBlockQuantized": {1: 0}, "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}}
 _PRODUCTS = {"MatMul", "Gemm", "Conv", "Einsum", "Attention", "MatMulNBits"}
 _LARGEST_CONSTANT_READ = 1 << 24
+_MOST_AXES = 8
 
 
 class Usage:
@@ -79,6 +81,14 @@ class Usage:
                 return math.isqrt(shape[1])
         return None
 
+    def leading_sizes(self) -> list[tuple[int | None, int | None]]:
+        """The first two sizes that each Reshape asks for, where they are stored; the commonest first."""
+        pairs: Counter[tuple[int | None, int | None]] = Counter()
+        for node in self.nodes:
+            if node.op_type == "Reshape" and len(sizes := _stored_sizes(node.inputs[-1])) >= 2:
+                pairs[sizes[0], sizes[1]] += 1
+        return [pair for pair, _ in pairs.most_common() if any(pair)]
+
     def is_random(self) -> bool:
         return any(n.op_type in RANDOM and (n.op_type != "Dropout" or len(n.inputs) > 2) for n in self.nodes)
 
@@ -139,6 +149,18 @@ def _scalar(value: ir.Value | None) -> float | None:
         return None
     number = float(tensor.numpy().item())
     return number if math.isfinite(number) else None
+
+
+def _stored_sizes(shape: ir.Value | None) -> list[int | None]:
+    """None stands for a size that is computed or left open."""
+    node, tensor = None if shape is None else shape.producer(), _stored(shape)
+    if node is not None and node.op_type == "Concat":
+        sizes = [_scalar(part) for part in node.inputs]
+    elif tensor is not None and tensor.dtype == ir.DataType.INT64 and tensor.size <= _MOST_AXES:
+        sizes = tensor.numpy().ravel().tolist()
+    else:
+        sizes = []
+    return [int(size) if size and size > 0 else None for size in sizes]
 
 
 def _offsets(values: Iterable[ir.Value | None], depth: int = 4) -> list[int]:

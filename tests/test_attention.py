@@ -264,6 +264,13 @@ def test_scores_in_a_wider_type_stay_in_it():
     assert result.ops == ops("Cast MultiHeadAttention Cast")
 
 
+def mixing_heads(result, source):
+    return (
+        f"{result}1 = Transpose<perm=[0,2,3,1]>({source}); {result}2 = MatMul({result}1, W4x4);"
+        f"{result} = Transpose<perm=[0,3,1,2]>({result}2);"
+    )
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
@@ -271,9 +278,14 @@ def test_scores_in_a_wider_type_stay_in_it():
         ({"softmax": "p = Softmax<axis=1>(s);"}, "another axis"),
         ({"softmax": SOFTMAX + "y1 = Identity(p);"}, "an output"),
         ({"softmax": SOFTMAX + "y1 = ReduceMean(p, [1]);"}, "also read by ReduceMean"),
-        ({"softmax": "r = Softmax<axis=-1>(s); p = Mul(r, r);"}, "see Mul"),
+        ({"softmax": "r = Softmax<axis=-1>(s); p = Mul(r, r);"}, "changes its probabilities"),
+        ({"softmax": "r = Softmax<axis=-1>(s); p = Sqrt(r);"}, "see Sqrt"),
         ({"softmax": GUARDED.replace("0.0", "0.5")}, "see IsNaN"),
-        ({"softmax": REAL + "r = Softmax<axis=-1>(s); p = Where(real, r, 0.0);"}, "changes its probabilities"),
+        ({"softmax": REAL + "r = Softmax<axis=-1>(s); p = Where(real, r, 0.5);"}, "changes its probabilities"),
+        ({"softmax": CAUSAL + "r = Softmax<axis=-1>(s); p = Where(earlier, r, 0.0);"}, "by query and by key"),
+        ({"softmax": "r = Softmax<axis=-1>(s); t = ReduceSum(r, [2]); p = Div(r, t);"}, "also read by ReduceSum"),
+        ({"softmax": "r = Softmax<axis=-1>(s); p = Div(2.0, r);"}, "see Div"),
+        ({"softmax": mixing_heads("m", "s") + "r = Softmax<axis=-1>(m);" + mixing_heads("p", "r")}, "from weights"),
         ({"scores": "s = Relu(dots);"}, "come from Relu"),
         ({"scores": "s = Clip(dots, -0.5, 0.5);"}, "limits the scores"),
         ({"scores": "s = Clip(dots, -3e38, 0.5);"}, "limits the scores"),

@@ -18,7 +18,7 @@ from ...rules.operands import scaled
 
 @dataclass(frozen=True)
 class Adjustment:
-    """One thing that happens to the scores."""
+    """One thing that happens to the scores or the probabilities."""
 
     # Add, Sub, Mul, Div or Max; or "keep" and "drop", which write `number` where the operand is false, or true.
     kind: str
@@ -37,6 +37,7 @@ class Block:
     scale: float
     softcap: float = 0.0
     adjustments: list[Adjustment] = field(default_factory=list)
+    factors: list[Adjustment] = field(default_factory=list)  # what happens to the probabilities
     guarded: bool = False  # a row whose scores are all -inf gives zeros
     sink: View | None = None  # (rows..., keys): the score of one more key, whose value is 0
 

@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from ...graph import facts
 from ...graph.nodes import attribute, describe, op
+from ...graph.ops import LAYOUT
 from ...graph.program import Program
-from .scores import MAX_LINKS
 
 _PRODUCTS = frozenset({"MatMul", "Einsum", "Gemm", "MatMulInteger", "QLinearMatMul", "ms.FusedMatMul"})
+_MAX_VISITS = 256
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,20 @@ class Blocks:
     heads: frozenset[tuple[int, int]]  # the head count and hidden size of the fused ones
 
 
+def _mixes_heads(product: ir.Node, softmax: ir.Node) -> bool:
+    """Whether the product's weight is (heads, heads), as in talking-heads attention."""
+    dims = facts.fact(softmax.outputs[0]).shape or ()
+    return len(dims) >= 4 and facts.fact(product.inputs[1]).shape == (dims[-3], dims[-3])
+
+
 def _reaches_product(start: ir.Node, neighbours: Callable[[ir.Node], Iterable[ir.Node]]) -> bool:
-    """Whether a product of two computed tensors is near, with no other product or softmax on the way."""
+    """Whether a product of two computed tensors is near, with no layer or other softmax on the way."""
     near = list(neighbours(start))
     for node in near:
         if op(node) in _PRODUCTS and not facts.is_fixed(node.inputs[-1 if op(node) == "Einsum" else 1]):
             return True
-        if op(node) not in _PRODUCTS and op(node) != "Softmax" and len(near) < 2 * MAX_LINKS:
+        ends = op(node) in ("Softmax", "Shape", "Size") or (op(node) in _PRODUCTS and not _mixes_heads(node, start))
+        if not ends and len(near) < _MAX_VISITS:
             near += [other for other in neighbours(node) if other not in near]
     return False
 
@@ -40,7 +48,10 @@ def _why_left(program: Program, softmax: ir.Node) -> str:
         return "the attention fusion is disabled"
     if (product := softmax.meta.get("weighs")) is not None and "refusal" in product.meta:
         return str(product.meta["refusal"])
-    return f"its probabilities do not reach the values unchanged: see {describe(softmax.successors()[0])}"
+    changer = softmax.successors()[0]
+    while op(changer) in (*LAYOUT, "Cast") and (readers := changer.successors()):
+        changer = readers[0]
+    return f"its probabilities do not reach the values unchanged: see {describe(changer)}"
 
 
 def take_census(program: Program) -> None:

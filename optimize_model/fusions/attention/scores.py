@@ -19,6 +19,7 @@ from ...graph.view import Factor, View, build
 from ...rules.operands import scaled
 from ...targets.masks import HIDES, is_absolute
 from .block import Adjustment, Block, broadcast, for_each_query, read_operand, with_batch
+from .factors import is_separable, is_uniform, weigh_result, weigh_values
 from .sinks import Sink, read_sink
 from .write import write
 
@@ -40,10 +41,12 @@ class _Link(NamedTuple):
         return self.sink.softmax if self.sink else maker_of(self.result)
 
 
-def _back_to_softmax(g: Builder, value: ir.Value) -> list[_Link] | None:
+def _back_to_softmax(g: Builder, value: ir.Value, depth: int = MAX_LINKS) -> list[_Link] | None:
     links: list[_Link] = []
-    while len(links) < MAX_LINKS and (node := producer(value, "Softmax", "Cast", "Where", *LAYOUT)) is not None:
+    while len(links) < depth and (node := producer(value, "Softmax", "Cast", "Where", "Mul", "Div", *LAYOUT)):
         operand = operands(node)[0]
+        if op(node) == "Mul":
+            return _through_factor(g, node, links, depth)
         if op(node) == "Where":
             operand = operands(node)[2 if facts.known_scalar(node.inputs[1]) == 0 else 1]
         links.insert(0, _Link(operand, value))
@@ -52,6 +55,14 @@ def _back_to_softmax(g: Builder, value: ir.Value) -> list[_Link] | None:
         value = operand
     sink = read_sink(g, value)
     return None if sink is None else [_Link(sink.scores, value, sink), *links]
+
+
+def _through_factor(g: Builder, mul: ir.Node, after: list[_Link], depth: int) -> list[_Link] | None:
+    """Either operand may hold the probabilities. The depth halves, so that a tree of products is not searched whole."""
+    for operand in operands(mul):
+        if (before := _back_to_softmax(g, operand, (depth - len(after)) // 2)) is not None:
+            return [*before, _Link(operand, mul.outputs[0]), *after]
+    return None
 
 
 def _carriers(node: ir.Node) -> list[ir.Value]:
@@ -160,7 +171,7 @@ class _Reader:
                 if (end := self.rows_of(scores if key_axis == -1 else _swapped(scores), key_axis, start)) is not None:
                     moved.append(end.with_axes([*end.axes, *view.axes[len(rows) :]]))
             if len(moved) == 2:
-                need(not facts.is_fixed(key.source), "its keys are weights")
+                need(not facts.is_fixed(key.source), f"its scores come from weights, in {describe(product)}")
                 ends = (self.links[0].operand, self.links[-1].result)
                 dtype = max(map(facts.dtype, ends), key=lambda dtype: dtype.itemsize)
                 return Block(moved[0], moved[1], values, dtype, left_scale * right_scale)
@@ -186,6 +197,8 @@ class _Reader:
             need(not block.adjustments and not block.softcap, f"{describe(node)} caps the mask or bias as well")
             block.softcap, block.scale = block.scale, 1.0
             need(block.softcap, "its scale is 0")
+        elif any(op(earlier.node) == "Softmax" for earlier in self.links[:index]):
+            self._reweigh(block, link, index)
         elif name == "Where":
             self._select(block, link, index)
         elif name in ("Max", "Clip"):
@@ -197,10 +210,10 @@ class _Reader:
         else:
             other = next(other for scores, other in both_orders(node) if scores is link.operand)
             term = self._term(other, index)
-            if name == "Mul" and any(factor.stride != 0 for factor in term.axes[-1]):
+            if name == "Mul" and not is_uniform(term.axes[-1]):
                 name = "keep"  # if it proves to be a mask
             elif name in ("Mul", "Div"):
-                per_row = all(factor.stride == 0 for factor in term.axes[-1]) and not block.softcap
+                per_row = is_uniform(term.axes[-1]) and not block.softcap
                 masked = any(step.kind in ("keep", "drop", "Max") for step in block.adjustments)
                 need(per_row and not masked, f"{describe(node)} scales the scores in a way that no query can")
             block.adjustments.append(Adjustment(name, term))
@@ -215,21 +228,37 @@ class _Reader:
         return low
 
     def _select(self, block: Block, link: _Link, index: int) -> None:
-        condition, chosen, other = operands(link.node)
-        fill = facts.known_scalar(other if chosen is link.operand else chosen)
-        kind, test = "keep" if chosen is link.operand else "drop", producer(condition, "IsNaN")
-        if not any(op(earlier.node) == "Softmax" for earlier in self.links[:index]):
-            if fill is None or 0 != fill > HIDES:
-                raise Refusal(f"{describe(link.node)} overwrites scores without masking them")
-            block.adjustments.append(Adjustment(kind, self._term(condition, index), fill))
-        elif fill == 0 and kind == "drop" and test is not None and test.inputs[0] is link.operand:
-            block.guarded = True
-        else:
+        kind, condition, fill = _selection(link)
+        if fill is None or 0 != fill > HIDES:
+            raise Refusal(f"{describe(link.node)} overwrites scores without masking them")
+        block.adjustments.append(Adjustment(kind, self._term(condition, index), fill))
+
+    def _reweigh(self, block: Block, link: _Link, index: int) -> None:
+        changes = f"{describe(link.node)} changes its probabilities"
+        if op(link.node) == "Where":
+            kind, other, fill = _selection(link)
+            need(fill == 0, changes)
+            if kind == "drop" and (test := producer(other, "IsNaN")) is not None and test.inputs[0] is link.operand:
+                block.guarded = True
+                return
             # Zeroing what was masked just before changes only the rows that have no key left.
-            masking = Adjustment(kind, self._term(condition, index), -math.inf)
-            again = [replace(step, number=-math.inf) for step in block.adjustments[-1:] if step.number] == [masking]
-            need(fill == 0 and again, f"{describe(link.node)} changes its probabilities")
-            block.adjustments[-1], block.guarded = masking, True
+            masking = Adjustment(kind, self._term(other, index), -math.inf)
+            if [replace(step, number=-math.inf) for step in block.adjustments[-1:] if step.number] == [masking]:
+                block.adjustments[-1], block.guarded = masking, True
+                return
+        else:
+            kind, other = op(link.node), next(b for a, b in both_orders(link.node) if a is link.operand)
+        need(other is not link.operand and facts.shape(link.operand) == facts.shape(link.result), changes)
+        need(is_separable(term := self._term(other, index)), f"{changes} by query and by key")
+        block.factors.append(Adjustment(kind, term))
+        block.guarded |= op(link.node) == "Where"  # which may be what hides the NaN of a row with no key
+
+
+def _selection(link: _Link) -> tuple[str, ir.Value, float | None]:
+    """Whether a Where keeps or drops the operand where its condition holds, the condition, and what it writes."""
+    condition, chosen, other = operands(link.node)
+    keeps = chosen is link.operand
+    return "keep" if keeps else "drop", condition, facts.known_scalar(other if keeps else chosen)
 
 
 def _is_largest(bound: ir.Value) -> bool:
@@ -274,7 +303,10 @@ def read_attention(g: Builder, node: ir.Node) -> dict[ir.Value, ir.Value] | None
                 except Refusal as reason:
                     refusal = refusal or reason
                     continue
+                if (weighed := weigh_values(g, value, block.factors)) is not value:
+                    block.value = for_each_query(g, weighed, rows)
                 attended, presents = write(g, block, facts.dtype(weights))
+                attended = weigh_result(g, attended, block.factors)
                 return {node.outputs[0]: build(g, _swapped(attended) if transposed else attended), **presents}
         except Refusal as reason:
             raise refusal or reason from None

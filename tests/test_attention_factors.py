@@ -1,8 +1,8 @@
-"""Factors and masks that come after the softmax."""
+"""What happens to the probabilities after the softmax: factors, masks and second readers."""
 
 import pytest
-from attention_graphs import CACHED, MASKED, REAL, block, fused, refusal, with_cache
-from harness import SIZES, feeds_for
+from attention_graphs import CACHED, MASKED, MERGE, REAL, block, fused, heads, refusal, with_cache
+from harness import SIZES, feeds_for, optimized
 from small_graphs import graph
 
 REAL_QUERIES = REAL + "asks = Transpose<perm=[0,1,3,2]>(real);"
@@ -41,3 +41,13 @@ def test_a_factor_that_multiplies_the_keys_is_left():
 def test_factors_beside_a_cache_and_grouped_heads(factor):
     softmax = "r = Softmax<axis=-1>(s);" + AFTER_SOFTMAX[factor]
     fused(block(inputs=CACHED.format(2), operands=with_cache(2), softmax=softmax))
+
+
+def test_probabilities_that_weigh_two_values_make_two_operators():
+    merge = MERGE + ";" + heads("w") + "y1 = MatMul(p, w)"
+    result = optimized(block(merge=merge))
+    assert (result.blocks.fused, result.blocks.left, result.ops["Softmax"]) == (2, (), 0)
+
+
+def test_probabilities_that_also_weigh_something_else_stay():
+    assert "also read by MatMul" in refusal(block(merge=MERGE + ";" + heads("w", size=4) + "y1 = MatMul(p, w)"))

@@ -19,6 +19,9 @@ INTERLEAVED = REPEAT.format("c", "cos") + REPEAT.format("s", "sin") + NEIGHBOURS
 LOOKUP = "c0 = Gather(cosines, ids); s0 = Gather(sines, ids); cos = Unsqueeze(c0, [1]); sin = Unsqueeze(s0, [1]);"
 PARTIAL = "x = Slice(wide, [0], [8], [3]); rest = Slice(wide, [8], [12], [3]);" + HALF.replace("y =", "t =")
 WIDE = INPUTS.replace("8] x", "12] wide")
+# Two columns turn by the height and two by the width.
+BY_AXES = "c0 = Cos(c); s0 = Sin(s); cos = Concat<axis=-1>(c, c0, c, c0); sin = Concat<axis=-1>(s, s0, s, s0);"
+NARROW = INPUTS.replace("S,4]", "S,2]")
 TABLE = np.random.default_rng(0).standard_normal((2, 10, 8)).astype(np.float32)
 
 
@@ -43,10 +46,12 @@ def stored(tables):
         (graph(WIDE, PARTIAL + "; y = Concat<axis=3>(t, rest)"), {"rotary_embedding_dim": 8}),
         (graph(WIDE, PARTIAL + "; y = Concat<axis=3>(rest, t)"), {}),
         (graph("float[B,S,8] x, float[S,4] c, float[S,4] s", HALF.replace("3", "2")), {"num_heads": 1}),
+        (graph(NARROW, BY_AXES + HALVES + SWAP + SUM), {}),
     ],
     ids=[
         "halves", "one table for the batch", "heads second", "times minus one", "the other way round", "pair by pair",
         "stored tables", "interleaved", "interleaved pair by pair", "partial", "partial and moved", "one head",
+        "a table for each axis",
     ],
 )  # fmt: skip
 def test_rotations(model, settings, target):
@@ -68,11 +73,12 @@ def test_rotations(model, settings, target):
         graph(INPUTS + ", float[B,4,S,8] z", HALF.replace("b = Slice(x", "b = Slice(z")),
         graph(INPUTS.replace("B,1,S", "B,4,S"), HALF),
         stored(TABLE),
+        graph(NARROW, BY_AXES.replace("c, c0, c, c0", "c, c0, c0, c") + HALVES + SWAP + SUM),
     ],
     ids=[
         "no minus", "stretched", "not swapped", "two cosines", "two sines", "neighbours joined as halves",
         "neighbours with the angles of halves", "unequal halves", "two tensors", "angles for each head",
-        "unequal tables",
+        "unequal tables", "axes in another order",
     ],
 )  # fmt: skip
 def test_near_misses(model):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -104,12 +105,12 @@ def _touches_rows(node: ir.Node, lead: int) -> bool:
 
 @dataclass(frozen=True)
 class _Table:
-    leaf: _Leaf
-    columns: list[int]
+    parts: list[tuple[_Leaf, list[int]]]  # several where each axis of a picture turns some of the columns
     negated: bool
 
     def build(self, g: Builder) -> ir.Value:
-        taken = self.leaf.take(g, self.columns)
+        parts = [leaf.take(g, columns) for leaf, columns in self.parts]
+        taken = parts[0] if len(parts) == 1 else g.Concat(*parts, axis=-1)
         return g.Neg(taken) if self.negated else taken
 
 
@@ -173,15 +174,21 @@ def _turns(reader: _Columns, x: list[Dim], result: list[Dim], interleaved: bool)
 def _table(reader: _Columns, factors: list[Dim]) -> _Table | None:
     for sign in (1, -1):
         origins = [reader.origin[atom] for factor in factors if (atom := as_atom(factor * sign))]
-        if len(origins) == len(factors) and len({leaf for leaf, _ in origins}) == 1:
-            return _Table(origins[0][0], [column for _, column in origins], sign < 0)
+        if len(origins) == len(factors) and len({leaf.rows for leaf, _ in origins}) == 1:
+            runs = itertools.groupby(origins, key=lambda origin: origin[0])
+            return _Table([(leaf, [column for _, column in run]) for leaf, run in runs], sign < 0)
     return None
 
 
 def _are_equal(a: _Table, b: _Table | None) -> bool:
-    if b is None or (a.leaf, a.negated) != (b.leaf, b.negated):
-        return False
-    return a.columns == b.columns or _repeats(a.leaf.value, a.leaf.width, a.columns, b.columns)
+    return (
+        b is not None
+        and (a.negated, len(a.parts)) == (b.negated, len(b.parts))
+        and all(
+            leaf == other and (own == theirs or _repeats(leaf.value, leaf.width, own, theirs))
+            for (leaf, own), (other, theirs) in zip(a.parts, b.parts)
+        )
+    )
 
 
 def _repeats(value: ir.Value, width: int, a: list[int], b: list[int], depth: int = 0) -> bool:

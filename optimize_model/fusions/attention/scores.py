@@ -266,9 +266,17 @@ def _is_largest(bound: ir.Value) -> bool:
     return number is not None and number >= float(facts.dtype(bound).max)
 
 
+def _twins(weights: ir.Value, product: ir.Node) -> list[ir.Node]:
+    """Products that weigh other values of the same shape, and so fuse too. Equal softmaxes have become one by now."""
+    slot = product.inputs.index(weights)
+    dims = facts.fact(product.inputs[1 - slot]).shape
+    readers = [reader for reader, index in weights.uses() if op(reader) == "MatMul" and index == slot]
+    return [reader for reader in readers if facts.fact(reader.inputs[1 - slot]).shape == dims]
+
+
 def _need_private(links: list[_Link], product: ir.Node) -> None:
     """The fused operators do not give out their probabilities, so these would have to be computed twice."""
-    ours = {product, *(link.node for link in links)}
+    ours = {product, *(link.node for link in links), *_twins(links[-1].result, product)}
     for link in links:
         need(not link.result.is_graph_output(), "its probabilities are an output of the model")
         for reader in link.result.consumers():

@@ -4,6 +4,7 @@ from rule_cases import END, XZ, X, check, each_case, fires, misses
 
 COLUMN = "float[B,1] x"
 SWAP = "Transpose<perm=[1,0,2]>"
+ROLL, BACK = "Transpose<perm=[2,0,1]>", "Transpose<perm=[1,2,0]>"
 TURN = "Transpose<perm=[2,1,0]>"
 HEADS = "Transpose<perm=[0,2,1,3]>"
 ROTARY = f"""a = {HEADS}(x); b = Reshape(a, [0, 0, 16]); r = RotaryEmbedding<num_heads=2>(b, cos, sin);
@@ -85,6 +86,18 @@ CASES = {
                "y = Transpose<perm=[0,2,1]>(b)"),
         misses(f"{X}, float[S,B,4] z", f"a = {SWAP}(x); b = Add(a, z); y = {SWAP}(b)"),
         misses(X, f"a = {SWAP}(x); y2 = Add(a, W4); y = {SWAP}(y2)"),
+        fires(XZ, f"a = {ROLL}(x); b = {ROLL}(z); c = Concat<axis=-1>(a, b); y = {BACK}(c)", "Concat"),
+        fires("float[2,S,4] x", f"a = {BACK}(x); c = Concat<axis=0>(a, W1x4x2); y = {ROLL}(c)", "Concat"),
+        fires("float[2,5,4] x", f"a = {SWAP}(x); c = Concat<axis=1>(a, W5x1x4); y = {SWAP}(c)", "Concat"),
+        misses(XZ, f"a = {ROLL}(x); b = {ROLL}(z); c = Concat<axis=-1>(a, b); y = {ROLL}(c)"),
+        misses(XZ, f"a = {ROLL}(x); b = {ROLL}(z); y1 = Concat<axis=-1>(a, b); y = {BACK}(y1)"),
+        misses(X + ", float[2,B,S] z", f"a = {ROLL}(x); c = Concat<axis=0>(a, z); y = {BACK}(c)"),
+    ],
+    "split-before-transpose": [
+        fires(X, f"a = {ROLL}(x); y1, b = Split<axis=0>(a, [2, 2]); y = {BACK}(b)", "Split Transpose"),
+        fires(X, f"a = {ROLL}(x); y1, b = Split<axis=-3, num_outputs=2>(a); y = {BACK}(b)", "Split Transpose"),
+        misses(X, f"a = {ROLL}(x); y1, b = Split<axis=0>(a, [1, 3]); y = {ROLL}(b)"),
+        misses(X, f"y2 = {ROLL}(x); y1, b = Split<axis=0>(y2, [1, 3]); y = {BACK}(b)"),
     ],
     "gather-before-transpose": [
         fires(X, "a = Transpose(x); y = Gather(a, -1)", "Gather Transpose"),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from ..graph import facts
@@ -13,7 +12,7 @@ from ..graph.dims import exact_quotient, product
 from ..graph.nodes import Refusal, is_used, need, op, operands
 from ..graph.ops import LAYOUT
 from ..graph.rule import Replacement, RuleSet
-from ..graph.view import SELECTIONS, Factor, View, plan
+from ..graph.view import SELECTIONS, Factor, View, offsets, plan
 from ..rules.linear import read_projection
 
 rules = RuleSet()
@@ -45,12 +44,10 @@ def _pieces(g: Builder, value: ir.Value) -> tuple[dict[ir.Value, View], set[ir.N
 
 def _columns(view: View, width: int) -> list[int]:
     """The columns that a view takes from each row, in the order that it takes them."""
-    columns = np.array(facts.static(view.offset))
-    for size, stride in view.factors:
-        if exact_quotient(stride, width) is None:
-            columns = np.add.outer(columns, np.arange(facts.static(size)) * facts.static(stride))
-    need(columns.max() < width, "the rows are cut too")
-    return columns.ravel().tolist()
+    within_row = [factor for factor in view.factors if exact_quotient(factor.stride, width) is None]
+    columns = [facts.static(column) for column in offsets(within_row, view.offset)]
+    need(max(columns) < width, "the rows are cut too")
+    return columns
 
 
 def _on_piece(view: View, width: int, piece: ir.Value) -> View:

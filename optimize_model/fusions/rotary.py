@@ -19,7 +19,7 @@ from ..graph.nodes import Refusal, attribute, need, op, operands, optional, prod
 from ..graph.ops import LAYOUT, RESHAPES, UNARY
 from ..graph.rule import Replacement, RuleSet
 from ..graph.sizes import Sizes
-from ..graph.view import read_view
+from ..graph.view import offsets, read_view
 from ..rules.operands import aligned, scaled
 
 rules = RuleSet()
@@ -204,10 +204,8 @@ def _repeats(value: ir.Value, width: int, a: list[int], b: list[int], depth: int
         return False
     name, inputs = op(node), operands(node)
     columns = _Columns().read(value, dims[:-1], (width,), sums=False)
-    offsets = np.array(0, _OBJECT)
-    for size, stride in read_view(value, Sizes(), LAYOUT | {"Expand"})[0].axes[-1]:
-        offsets = np.add.outer(offsets, np.array([step * stride for step in range(facts.static(size))], _OBJECT))
-    if any(np.array_equal(found[a], found[b]) for found in (columns, offsets.ravel())):
+    places = np.array(offsets(read_view(value, Sizes(), LAYOUT | {"Expand"})[0].axes[-1]), _OBJECT)
+    if any(np.array_equal(found[a], found[b]) for found in (columns, places)):
         return True
     if name in ("Add", "Sub", "Mul", "Div"):
         return all(_repeats(operand, width, a, b, depth + 1) for operand in inputs)

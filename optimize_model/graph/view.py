@@ -48,6 +48,19 @@ def size_of(axis: Sequence[Factor]) -> Dim:
     return product(factor.size for factor in axis)
 
 
+def is_uniform(axis: Axis) -> bool:
+    """Whether every position of the axis holds the same data."""
+    return all(factor.stride == 0 for factor in axis)
+
+
+def offsets(factors: Sequence[Factor], start: Dim = 0) -> list[Dim]:
+    """Where each element lies in the source, in order. The sizes must be fixed."""
+    found = [start]
+    for size, stride in factors:
+        found = [offset + step * stride for offset in found for step in range(facts.static(size))]
+    return found
+
+
 @dataclass(frozen=True)
 class View:
     source: ir.Value
@@ -124,7 +137,7 @@ class View:
 
     def without_repeats(self) -> View:
         """Axes that only repeat become 1, to be broadcast again by whoever reads them."""
-        return self.with_axes([() if all(f.stride == 0 for f in axis) else axis for axis in self.axes])
+        return self.with_axes([() if is_uniform(axis) else axis for axis in self.axes])
 
     def through(self, result: ir.Value, sizes: Sizes) -> View | None:
         """The view of `result`, given that this is the view of its producer's first input."""

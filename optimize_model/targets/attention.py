@@ -66,14 +66,15 @@ class _Lowering:
         self.new_keys = facts.shape(self.key)[-2]
         self.keys = self.new_keys + (facts.shape(self.pasts[0])[2] if self.pasts else 0)
         self.size = facts.width(self.query) // self.heads
-        self.has_sink_key = False
         self.on_cuda = g.program.target == "cuda"
 
     def _flags_causal(self) -> bool:
         """Kernels agree on how queries and keys line up only when there are as many new keys as queries."""
-        return self.causal and self.new_keys == self.queries and not self.has_sink_key
+        return self.causal and self.new_keys == self.queries
 
-    def _bias(self, *, padding: bool, windowed: bool = False, floor: bool = False) -> ir.Value | None:
+    def _bias(
+        self, *, padding: bool, flagged: bool = True, windowed: bool = False, floor: bool = False
+    ) -> ir.Value | None:
         """(B|1, N|1, S, T), with all that the operator is not told in another way."""
         g, bias, zero = self.g, self.bias, self.g.constant(0, self.dtype)
         if bias is not None and (floor or self.on_cuda):
@@ -81,7 +82,7 @@ class _Lowering:
         if padding and self.key_mask is not None:
             hiding = g.Where(g.Unsqueeze(self.key_mask, [1, 2]), zero, g.constant(self.fill, self.dtype))
             bias = hiding if bias is None else g.Add(bias, hiding)
-        if self.causal and (not self._flags_causal() or (self.window and not windowed)):
+        if self.causal and (not (flagged and self._flags_causal()) or (self.window and not windowed)):
             seen = g.Unsqueeze(band(g, self.queries, self.keys, self.keys - self.queries, self.window), [0, 1])
             bias = g.Where(seen, zero if bias is None else bias, g.constant(floor_of(self.dtype), self.dtype))
         return bias and g.expand(bias, (*facts.shape(bias)[:2], self.queries, self.keys))
@@ -220,8 +221,8 @@ class _Lowering:
 
     def with_sink_key(self) -> list[ir.Value]:
         """A sink is the bias of one more key, whose key and value are zeros. The cache stays outside."""
-        g, presents, self.has_sink_key = self.g, self._presents(), True
-        bias = self._bias(padding=True, floor=True) or g.constant(np.zeros((1, 1, 1, 1)), self.dtype)
+        g, presents = self.g, self._presents()
+        bias = self._bias(padding=True, flagged=False, floor=True) or g.constant(np.zeros((1, 1, 1, 1)), self.dtype)
         rows = (facts.shape(bias)[0], self.heads, self.queries)
         sinks = g.constant(np.reshape(self.sinks, (1, -1, 1, 1)), self.dtype)
         bias = g.Concat(g.expand(bias, (*rows, self.keys)), g.expand(sinks, (*rows, 1)), axis=3)

@@ -84,7 +84,7 @@ def reshaped(view: View, dims: Sequence[Dim]) -> View:
 
 def broadcast(g: Builder, view: View, dims: Sequence[Dim]) -> View:
     """Where only the run decides whether an axis is 1, as with inputs whose sizes have no names, it is expanded."""
-    if (spread := view.expanded(dims) or with_batch(g, view, dims)) is not None:
+    if (spread := spread_over(g, view, dims)) is not None:
         return spread
     full = dims[len(dims) - len(view.axes) :]
     wanted = [1 if have == 1 else want for have, want in zip(view.shape, full)]
@@ -97,8 +97,10 @@ def broadcast(g: Builder, view: View, dims: Sequence[Dim]) -> View:
     raise Refusal(f"the shape of {describe(view.source)} does not fit the scores")
 
 
-def with_batch(g: Builder, view: View, dims: Sequence[Dim]) -> View | None:
-    """The view in a batch that may be larger than its own. The source is expanded, so that its layout stays."""
+def spread_over(g: Builder, view: View, dims: Sequence[Dim]) -> View | None:
+    """The view, repeated to `dims`. For a batch that may be larger than its own, its source is expanded."""
+    if (spread := view.expanded(dims)) is not None:
+        return spread
     if len(dims) != len(view.axes) or len(view.axes[0]) != 1 or view.offset != 0:
         return None
     (size, stride), source = view.axes[0][0], view.source

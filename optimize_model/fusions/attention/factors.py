@@ -6,12 +6,8 @@ from collections.abc import Iterable
 
 from ...graph import facts
 from ...graph.builder import Builder
-from ...graph.view import Axis, View, build
+from ...graph.view import View, build, is_uniform
 from .block import Adjustment
-
-
-def is_uniform(axis: Axis) -> bool:
-    return all(factor.stride == 0 for factor in axis)
 
 
 def is_separable(term: View) -> bool:

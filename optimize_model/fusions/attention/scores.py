@@ -15,11 +15,11 @@ from ...graph.dims import Atom, Shape
 from ...graph.nodes import Refusal, both_orders, describe, maker_of, need, op, operands, optional, producer
 from ...graph.ops import LAYOUT
 from ...graph.rule import Replacement, RuleSet
-from ...graph.view import Factor, View, build
+from ...graph.view import Factor, View, build, is_uniform
 from ...rules.operands import scaled
 from ...targets.masks import HIDES, is_absolute
-from .block import Adjustment, Block, broadcast, for_each_query, read_operand, with_batch
-from .factors import is_separable, is_uniform, weigh_result, weigh_values
+from .block import Adjustment, Block, broadcast, for_each_query, read_operand, spread_over
+from .factors import is_separable, weigh_result, weigh_values
 from .sinks import Sink, read_sink
 from .write import write
 
@@ -39,6 +39,11 @@ class _Link(NamedTuple):
     @property
     def node(self) -> ir.Node:
         return self.sink.softmax if self.sink else maker_of(self.result)
+
+    @property
+    def other(self) -> ir.Value:
+        """The second operand of an arithmetic node."""
+        return next(other for scores, other in both_orders(self.node) if scores is self.operand)
 
 
 def _back_to_softmax(g: Builder, value: ir.Value, depth: int = MAX_LINKS) -> list[_Link] | None:
@@ -128,7 +133,7 @@ class _Reader:
                 raise Refusal(f"{describe(link.node)} rearranges the scores in a way that mixes their axes")
             view = moved
         view = _swapped(view) if self.transposed else view
-        if (spread := view.expanded(self.dims) or with_batch(self.g, view, self.dims)) is None:
+        if (spread := spread_over(self.g, view, self.dims)) is None:
             raise Refusal("the scores may broadcast against the values")
         return spread
 
@@ -208,8 +213,7 @@ class _Reader:
             need(found[1] > 0 or not block.adjustments, f"{describe(node)} turns the mask upside down")
             block.adjustments += [Adjustment("Mul", number=found[1])] if block.adjustments else []
         else:
-            other = next(other for scores, other in both_orders(node) if scores is link.operand)
-            term = self._term(other, index)
+            term = self._term(link.other, index)
             if name == "Mul" and not is_uniform(term.axes[-1]):
                 name = "keep"  # if it proves to be a mask
             elif name in ("Mul", "Div"):
@@ -247,7 +251,7 @@ class _Reader:
                 block.adjustments[-1], block.guarded = masking, True
                 return
         else:
-            kind, other = op(link.node), next(b for a, b in both_orders(link.node) if a is link.operand)
+            kind, other = op(link.node), link.other
         need(other is not link.operand and facts.shape(link.operand) == facts.shape(link.result), changes)
         need(is_separable(term := self._term(other, index)), f"{changes} by query and by key")
         block.factors.append(Adjustment(kind, term))

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.nodes import describe, need, operands, private_producer
-from ...graph.view import View
+from ...graph.view import View, offsets
 from ...rules.slicing import Piece, read_piece
 
 
@@ -39,9 +39,7 @@ def by_head(logits: View, heads: int) -> list[float]:
     """The number of each head, in a view of (batch, heads, queries, keys)."""
     reason = f"its sink {describe(logits.source)} is not one stored number for each head"
     need(facts.is_constant(logits.source) and logits.factors == list(logits.axes[1]), reason)
-    places = np.array(facts.static(logits.offset))
-    for size, stride in logits.factors:
-        places = np.add.outer(places, np.arange(facts.static(size)) * facts.static(stride))
-    numbers = facts.array(logits.source).ravel()[places.ravel()].astype(float)
+    places = [facts.static(place) for place in offsets(logits.factors, logits.offset)]
+    numbers = facts.array(logits.source).ravel()[places].astype(float)
     need(np.isfinite(numbers).all(), reason)
     return np.broadcast_to(numbers, heads).tolist()

@@ -4,17 +4,17 @@ import importlib
 from typing import TYPE_CHECKING
 
 from .errors import InputError, NotFusedError, OptimizeError, OptionError, OutputError, VerificationError
-from .models.options import FusionOptions
+from .options import FusionOptions
 from .version import __version__
 
 if TYPE_CHECKING:
-    from .pipeline import optimize
-    from .result import Result
+    from .pipeline.entry import optimize
+    from .pipeline.result import Result
 else:
 
     def __getattr__(name: str) -> object:
         # These pull in NumPy and ONNX, which `--help` should not wait for.
-        if module := {"optimize": ".pipeline", "Result": ".result"}.get(name):
+        if module := {"optimize": ".pipeline.entry", "Result": ".pipeline.result"}.get(name):
             return getattr(importlib.import_module(module, __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from optimize_model.verify.runtime import has_gpu
+from optimize_model.runtime.session import has_gpu
 
 
 def pytest_runtest_setup(item):
@@ -11,4 +11,4 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def no_gpu(monkeypatch):
     """Makes verification for CUDA take the expansions on a machine with a GPU too."""
-    monkeypatch.setattr("optimize_model.verify.runtime.has_gpu", lambda: False)
+    monkeypatch.setattr("optimize_model.runtime.session.has_gpu", lambda: False)

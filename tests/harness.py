@@ -9,13 +9,15 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from optimize_model.models.options import FusionOptions
-from optimize_model.models.rewriting import rewrite_model
 from optimize_model.models.signature import read_signature
+from optimize_model.options import FusionOptions
+from optimize_model.pipeline.plan import Plan
+from optimize_model.pipeline.rewriting import rewrite_model
+from optimize_model.pipeline.tradeoffs import comparison
+from optimize_model.runtime.sampling import sampled_outputs
 from optimize_model.storage import load_model, stage
-from optimize_model.tradeoffs import comparison
+from optimize_model.targets import Target
 from optimize_model.verify import Reference
-from optimize_model.verify.sampling import sampled_outputs
 
 EXPORTS = Path(__file__).parent / "exports"
 BERT = EXPORTS / "bert-optimum-eager-op14.onnx"
@@ -95,16 +97,18 @@ def rewritten(source, target="cpu", **options):
     """Optimizes a model or a path without running it. A rule that crashes or does not settle fails the test."""
     model = load_model(source)
     signature, chosen = read_signature(model), FusionOptions(**options)
-    sampler = partial(sampled_outputs, signature=signature, comparison=comparison(chosen), target=target)
-    result = rewrite_model(model, signature, chosen, target, strict=True, sampler=sampler)
+    sampler = partial(
+        sampled_outputs, signature=signature, restrictions=comparison(chosen).restrictions, target=Target(target)
+    )
+    result = rewrite_model(model, signature, chosen, Target(target), plan=Plan(), strict=True, sampler=sampler)
     with stage(result.model, None) as staged:
         proto = staged.to_proto()
     onnx.checker.check_model(proto, full_check=True)
     return Optimized(proto, result.blocks, Counter(step.rule for step in result.steps), result.notes)
 
 
-def verify(original, candidate, signature, comparison, **settings):
-    return Reference.record(original, signature, comparison, **settings).check(candidate)
+def verify(original, candidate, signature, comparison, target="cpu", **settings):
+    return Reference.record(original, signature, comparison, target=Target(target), **settings).check(candidate)
 
 
 def verified(source, target="cuda", **options):

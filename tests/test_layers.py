@@ -34,3 +34,10 @@ def test_imports_are_relative_and_point_down():
             if getattr(node, "level", 0) == len(parts):
                 names = [node.module.partition(".")[0]] if node.module else [alias.name for alias in node.names]
                 assert all(rows[name] >= rows[parts[0]] for name in names), where
+
+
+def test_only_targets_compares_the_name_of_a_target():
+    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("targets/**/*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            compared = isinstance(node, ast.Compare) and re.search(r"'(cpu|cuda|onnx|web)'", ast.unparse(node))
+            assert not compared and getattr(node, "attr", "") != "provider", f"{path}:{node.lineno}"

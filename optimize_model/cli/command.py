@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..models.options import FusionOptions
+from ..options import FusionOptions
 from ..version import __version__
 from . import drop_in
 from .paths import path
@@ -25,7 +25,7 @@ def _switch(*names: str, help: str) -> Any:
 
 def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from ..models.passes import all_rules
+        from ..pipeline.passes import all_rules
 
         rules = all_rules()
         width = max(len(rule.name) for rule in rules)

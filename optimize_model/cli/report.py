@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import OptimizeError
-from ..pipeline import optimize
-from ..result import Result, Statistics
+from ..pipeline.entry import optimize
+from ..pipeline.result import Result, Statistics
 from ..version import __version__
 
 SCHEMA = 1

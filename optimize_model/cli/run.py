@@ -7,10 +7,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ..bundles import folders
 from ..errors import OptimizeError, OptionError
-from ..job import check_choices
+from ..pipeline.job import check_choices
 from ..storage import check_writable, copy_atomically, make_folder, write_atomically
-from . import folders
 from .display import Display
 from .report import Entry, attempt, explained, to_json
 from .workers import Stopped, attempt_all, signals_as_exceptions
@@ -35,7 +35,7 @@ def run(
     is_folder = os.path.isdir(source)
     try:
         with signals_as_exceptions():
-            check_choices(arguments["model_type"], arguments["target"], arguments["options"])
+            check_choices(arguments["model_type"], arguments["options"])
             models, others = folders.contents(source, output) if is_folder else ([], [])
             if arguments["sample_inputs"] and len(models) > 1:
                 raise OptionError("--sample-inputs suits one model, and the folder has several; optimize them singly")

@@ -10,8 +10,8 @@ from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.nodes import attribute, is_private, op, operands, optional, producer
 from ..graph.rule import Replacement, RuleSet
+from ..readers.algebra import Polynomial, agree, mentions, multiplied, polynomial, power_of, times_term, upstream
 from ..targets.kernels import has_kernel, need_kernel
-from .algebra import Polynomial, agree, mentions, multiplied, polynomial, power_of, times_term, upstream
 
 rules = RuleSet()
 approximation = RuleSet()
@@ -86,7 +86,7 @@ def read_swish(g: Builder, node: ir.Node) -> Replacement | None:
 @rules.on("ms.Gelu", "ms.BiasGelu", "ms.FastGelu", "ms.QuickGelu", required=True)
 def standard_activation(g: Builder, node: ir.Node) -> Replacement | None:
     """The onnx target has none of ONNX Runtime's own activations."""
-    if g.program.target != "onnx":
+    if not g.program.target.standard_only:
         return None
     x, bias = operands(node)[0], optional(node, 1)
     if op(node) == "ms.QuickGelu":

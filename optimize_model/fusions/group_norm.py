@@ -11,7 +11,7 @@ from ..graph.dims import Shape
 from ..graph.nodes import attribute, both_orders, need, op, operands, private_producer, producer
 from ..graph.ops import RESHAPES
 from ..graph.rule import Replacement, RuleSet
-from ..rules.operands import aligned
+from ..readers.operands import aligned
 
 rules = RuleSet()
 

@@ -26,10 +26,10 @@ from ..graph.nodes import (
 )
 from ..graph.ops import NORMS, RESHAPES
 from ..graph.rule import Replacement, RuleSet
-from ..rules.operands import is_single, unexpanded, uniform
+from ..readers.algebra import agree, mentions, polynomial, power_of, times_term, upstream
+from ..readers.moments import Spread, is_mean, kept_shape, mean_square, of_centred, read_spreads
+from ..readers.operands import is_single, unexpanded, uniform
 from ..targets.kernels import has_kernel, need_kernel
-from .algebra import agree, mentions, polynomial, power_of, times_term, upstream
-from .moments import Spread, is_mean, kept_shape, mean_square, of_centred, read_spreads
 
 rules = RuleSet()
 
@@ -190,7 +190,7 @@ def standard_rms_norm(g: Builder, node: ir.Node) -> Replacement | None:
 @rules.on("ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization", required=True)
 def standard_skip_norm(g: Builder, node: ir.Node) -> Replacement | None:
     """The onnx target adds the residual in a node of its own."""
-    if g.program.target != "onnx":
+    if not g.program.target.standard_only:
         return None
     centred = op(node) == "ms.SkipLayerNormalization"
     name, total = "LayerNormalization" if centred else "RMSNormalization", g.Add(*node.inputs[:2])

@@ -13,7 +13,7 @@ from ..graph.nodes import Refusal, is_used, need, op, operands
 from ..graph.ops import LAYOUT
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import SELECTIONS, Factor, View, offsets, plan
-from ..rules.linear import read_projection
+from ..readers.linear import read_projection
 
 rules = RuleSet()
 

@@ -20,7 +20,7 @@ from ..graph.ops import LAYOUT, RESHAPES, UNARY
 from ..graph.rule import Replacement, RuleSet
 from ..graph.sizes import Sizes
 from ..graph.view import offsets, read_view
-from ..rules.operands import aligned, scaled
+from ..readers.operands import aligned, scaled
 
 rules = RuleSet()
 

@@ -15,10 +15,10 @@ import onnx_ir as ir
 from ..storage import subgraphs
 from .builder import Builder
 from .dims import Atom
-from .facts import Fact, fact, set_fact
+from .facts import INFERRED_FROM, UNKNOWN, Fact, fact, set_fact
 from .infer import infer
 from .infer.fallback import declared_type
-from .nodes import Refusal, describe, is_used, op, producer, replace_output
+from .nodes import REFUSAL, Refusal, describe, is_used, op, producer, replace_output
 from .program import Program, Step
 from .rule import Replacement, Rule
 from .scope import Scope, node_key
@@ -84,7 +84,7 @@ class _Driver:
         for body in subgraphs(node):
             _declare_body_inputs(body)
             self._sweep(body, scope)
-            node.meta.pop("inferred from", None)
+            INFERRED_FROM.clear(node)
         self._refresh(node, scope)
         if self._hoist(node, scope):
             return []
@@ -102,9 +102,9 @@ class _Driver:
 
     def _refresh(self, node: ir.Node, scope: Scope) -> None:
         basis = (scope.sizes.version, *map(fact, node.inputs))
-        if node.meta.data.get("inferred from") != basis:
+        if INFERRED_FROM.get(node) != basis:
             infer(node, scope.sizes, self.program.opset, trusted=True)
-            node.meta.data["inferred from"] = basis
+            INFERRED_FROM.set(node, basis)
 
     def _hoist(self, node: ir.Node, scope: Scope) -> bool:
         """Moves work on constants to the main graph, where branches can share it."""
@@ -131,7 +131,7 @@ class _Driver:
             if replacement is not None and self.admit:
                 _check_admission(g, self.admit)
         except Refusal as refusal:
-            node.meta["refusal"] = str(refusal)
+            REFUSAL.set(node, str(refusal))
             replacement = None
         except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             if self.program.strict:
@@ -199,7 +199,7 @@ def _pairs(g: Builder, node: ir.Node, replacement: Replacement) -> list[tuple[ir
         replacement.outputs.clear()
         replacement.remove(nodes)
         for moved in nodes:
-            moved.meta.pop("inferred from", None)
+            INFERRED_FROM.clear(moved)
         g.created += nodes
         return list(zip(node.outputs, results))
     return [(old, new) for old, new in zip(node.outputs, replacement) if new is not None]
@@ -247,7 +247,7 @@ def remove_if_dead(node: ir.Node | None) -> None:
 def _declare_body_inputs(body: ir.Graph) -> None:
     """A loop may change the sizes of what it carries, whatever its body declares."""
     for value in body.inputs:
-        if "fact" not in value.meta:
+        if fact(value) is UNKNOWN:
             dims = None if not value.shape else tuple(Atom("unknown").dim for _ in value.shape)
             dtype = declared_type(value)
             set_fact(value, Fact(dtype, None if dtype is None else dims))

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from .dims import Dim, Shape
 from .nodes import Refusal, attribute, describe, operands, optional
+from .tags import Tag
 
 CONTENTS_LIMIT = 32  # elements; shapes, axes and pads are shorter
 SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -35,14 +36,21 @@ class Fact:
 
 
 UNKNOWN = Fact()
+_FACT = Tag[Fact]("fact")
+# What a node's facts were last inferred from: the version of the sizes, and the facts of its inputs.
+INFERRED_FROM = Tag[tuple[object, ...]]("inferred from")
 
 
 def fact(value: ir.Value | None) -> Fact:
-    return UNKNOWN if value is None else value.meta.data.get("fact", UNKNOWN)
+    return UNKNOWN if value is None else _FACT.get(value) or UNKNOWN
 
 
 def set_fact(value: ir.Value, known: Fact) -> None:
-    value.meta.data["fact"] = known
+    _FACT.set(value, known)
+
+
+def forget_fact(value: ir.Value) -> None:
+    _FACT.clear(value)
 
 
 def fact_of_tensor(tensor: ir.TensorProtocol) -> Fact:

@@ -9,14 +9,14 @@ from . import opsets
 from .dims import Dim, as_atom
 from .driver import NAME_MARK
 from .facts import fact, is_constant
-from .nodes import CORE, MICROSOFT, describe
+from .nodes import CORE, MICROSOFT, REFUSAL, describe
 from .program import Program
 
 
 def finish(program: Program) -> ir.Model:
     model, nodes = program.model, list(program.graph.all_nodes())
     if left := next((node for node in nodes if node.domain == CORE), None):
-        raise AssertionError(f"{describe(left)} was not lowered: {left.meta.get('refusal')}")
+        raise AssertionError(f"{describe(left)} was not lowered: {REFUSAL.get(left)}")
     _settle_opset(program, nodes)
     used = (value for node in nodes for value in node.inputs if value is not None)
     constants = list(dict.fromkeys(value for value in used if is_constant(value)))

@@ -7,6 +7,8 @@ from typing import Any, cast
 
 import onnx_ir as ir
 
+from .tags import Tag
+
 MICROSOFT = "com.microsoft"
 CORE = "optimize_model.core"  # our neutral descriptions, which every target lowers
 DOMAINS = {"": "", "ms": MICROSOFT, "core": CORE}
@@ -15,6 +17,10 @@ _PREFIXES = {domain: prefix for prefix, domain in DOMAINS.items()}
 
 class Refusal(Exception):
     """A rewrite does not apply. The message is a sentence for the report."""
+
+
+# Why the last rule that nearly applied to the node did not.
+REFUSAL = Tag[str]("refusal")
 
 
 def need(condition: object, reason: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx.version_converter
@@ -14,10 +15,13 @@ from ..storage import subgraphs
 from . import opsets
 from .constants import Constants
 from .dims import Atom, Dim, Shape
-from .facts import Fact, set_fact
+from .facts import INFERRED_FROM, Fact, fact, set_fact
 from .infer.fallback import declared_type
 from .nodes import attribute, op, replace_output
 from .sizes import Sizes
+
+if TYPE_CHECKING:
+    from ..targets import Target
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Step:
 @dataclass(eq=False)
 class Program:
     model: ir.Model
-    target: str = "cpu"
+    target: Target
     right_padding: bool = False  # the user promises that each mask is ones followed by zeros
     mask_inputs: frozenset[str] = frozenset()  # inputs that hold only 0 and 1
     disabled: frozenset[str] = frozenset()  # names of rules
@@ -84,7 +88,7 @@ class Program:
         self._sizes.clear()
         self._declared.clear()
         for node in self.graph.all_nodes():
-            node.meta.pop("inferred from", None)
+            INFERRED_FROM.clear(node)
         self.declare_inputs()
 
     def declare_inputs(self) -> None:
@@ -98,7 +102,7 @@ class Program:
                 self._declared[value] = tuple(self._dim(dim, names) for dim in value.shape or ()) if shaped else None
             dims = self._declared[value]
             known = Fact(dtype, None if dims is None else tuple(map(sizes.resolve, dims)))
-            if not known.says_the_same(value.meta.get("fact", Fact())):
+            if not known.says_the_same(fact(value)):
                 set_fact(value, known)
 
     def _dim(self, declared: int | ir.SymbolicDim, names: set[str | None]) -> Dim:

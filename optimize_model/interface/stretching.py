@@ -11,7 +11,7 @@ from ..graph.dims import Dim
 from ..graph.nodes import describe, need, op, operands, optional
 from ..graph.ops import ELEMENTWISE, LAYOUT
 from ..graph.view import View
-from ..rules.operands import data_inputs, on_data
+from ..readers.operands import data_inputs, on_data
 
 _MAX_DEPTH = 64  # nodes
 

@@ -1,1 +1,1 @@
-"""What is particular to a family of models: handlers, options, signatures and sample inputs."""
+"""What is particular to a family of models: handlers and signatures."""

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ..errors import OptionError
-from .rewriting import Blocks
+from ..fusions.attention.census import Blocks
 from .signature import Kind, Role, Signature
 
 

@@ -9,7 +9,7 @@ from ..graph.builder import Builder
 from ..graph.dims import without_units
 from ..graph.nodes import both_orders, is_private, need, op, operands, private_producer
 from ..graph.rule import Replacement, RuleSet
-from .operands import aligned, is_single, need_free_rounding, need_full_precision, scaled, times
+from ..readers.operands import aligned, is_single, need_free_rounding, need_full_precision, scaled, times
 
 rules = RuleSet()
 final = RuleSet()

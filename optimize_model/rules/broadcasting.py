@@ -11,7 +11,7 @@ from ..graph.nodes import is_private, need, op, operands, private_producer, prod
 from ..graph.ops import BROADCASTING, ELEMENTWISE, LAYOUT, RESHAPES
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import View, plan
-from .operands import aligned, data_inputs, on_data, unexpanded
+from ..readers.operands import aligned, data_inputs, on_data, unexpanded
 
 rules = RuleSet()
 final = RuleSet()

@@ -9,7 +9,7 @@ from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.nodes import attributes, is_private, need, op, operands, private_producer, producer
 from ..graph.rule import Replacement, RuleSet
-from .operands import need_free_rounding
+from ..readers.operands import need_free_rounding
 
 rules = RuleSet()
 final = RuleSet()

@@ -14,7 +14,7 @@ from ..graph.nodes import attribute, need, op, operands, producer
 from ..graph.ops import RESHAPES
 from ..graph.positions import Positions
 from ..graph.rule import Replacement, RuleSet
-from .operands import is_single, unexpanded
+from ..readers.operands import is_single, unexpanded
 
 final = RuleSet()
 

@@ -12,7 +12,7 @@ from ..graph.dims import Dim
 from ..graph.nodes import attribute, need, op, operands, optional, private_producer, producer
 from ..graph.ops import ELEMENTWISE
 from ..graph.rule import Replacement, RuleSet
-from .operands import aligned, data_inputs, on_data, unexpanded, uniform
+from ..readers.operands import aligned, data_inputs, on_data, unexpanded, uniform
 from .sequences import MAX_PIECES
 
 rules = RuleSet()

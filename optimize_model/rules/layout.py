@@ -11,7 +11,7 @@ from ..graph.nodes import is_private, op, operands, private_producer, producer
 from ..graph.ops import ELEMENTWISE, LAYOUT, RESHAPES
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import plan, read_view
-from .operands import data_inputs, is_single, on_data
+from ..readers.operands import data_inputs, is_single, on_data
 
 rules = RuleSet()
 final = RuleSet()

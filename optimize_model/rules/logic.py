@@ -10,7 +10,7 @@ from ..graph import facts, opsets
 from ..graph.builder import Builder
 from ..graph.nodes import both_orders, need, op, operands, optional, private_producer, producer
 from ..graph.rule import Replacement, RuleSet
-from .operands import scaled, uniform
+from ..readers.operands import scaled, uniform
 
 rules = RuleSet()
 final = RuleSet()

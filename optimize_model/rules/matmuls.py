@@ -21,7 +21,7 @@ from ..graph.nodes import (
 )
 from ..graph.ops import RESHAPES
 from ..graph.rule import Replacement, RuleSet
-from .operands import need_free_rounding, need_full_precision, scaled, times
+from ..readers.operands import need_free_rounding, need_full_precision, scaled, times
 
 final = RuleSet()
 

@@ -8,7 +8,7 @@ from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.nodes import both_orders, only_first_output_used, op, operands, optional
 from ..graph.rule import Replacement, RuleSet
-from .operands import uniform
+from ..readers.operands import uniform
 
 rules = RuleSet()
 

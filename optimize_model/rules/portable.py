@@ -12,8 +12,8 @@ from ..graph.dims import Shape
 from ..graph.nodes import Refusal, attribute, both_orders, need, op, operands, private_producer, producer
 from ..graph.ops import RESHAPES
 from ..graph.rule import Replacement, RuleSet
+from ..readers.operands import uniform
 from .matmuls import is_outer_product
-from .operands import uniform
 
 final = RuleSet()
 
@@ -21,7 +21,7 @@ _EXTREMES = {"ReduceMax": "ArgMax", "ReduceMin": "ArgMin", "ArgMax": "ReduceMax"
 
 
 def _is_portable(g: Builder) -> bool:
-    return g.program.target == "onnx"
+    return g.program.target.standard_only
 
 
 @final.on("MatMul")

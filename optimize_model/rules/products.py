@@ -22,7 +22,7 @@ from ..graph.nodes import (
 )
 from ..graph.ops import ELEMENTWISE, NORMS
 from ..graph.rule import Replacement, RuleSet
-from .operands import data_inputs, on_data, times
+from ..readers.operands import data_inputs, on_data, times
 
 rules = RuleSet()
 

@@ -22,7 +22,7 @@ from ..graph.nodes import (
 )
 from ..graph.ops import ELEMENTWISE, NORMS
 from ..graph.rule import Replacement, RuleSet
-from .operands import aligned, data_inputs, on_data
+from ..readers.operands import aligned, data_inputs, on_data
 
 rules = RuleSet()
 final = RuleSet()

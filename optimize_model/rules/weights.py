@@ -9,7 +9,8 @@ from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.nodes import attribute, both_orders, is_private, need, op, operands, optional, private_producer
 from ..graph.rule import Replacement, RuleSet
-from .operands import aligned, need_free_rounding, need_full_precision, uniform
+from ..readers.linear import read_bias
+from ..readers.operands import aligned, need_free_rounding, need_full_precision, uniform
 
 final = RuleSet()
 
@@ -72,10 +73,9 @@ def _layer_of(value: ir.Value) -> tuple[ir.Node | None, ir.Value | None]:
     """The layer that serves only this value, and its bias. That of a MatMul is an Add."""
     if (layer := private_producer(value, *_LAYERS)) is not None and len(layer.outputs) == 1:
         return layer, optional(layer, 2)
-    add = private_producer(value, "Add")
-    for product, bias in both_orders(add) if add else ():
-        if (layer := private_producer(product, "MatMul")) and facts.fact(bias).shape == facts.shape(product)[-1:]:
-            return layer, bias
+    found = read_bias(private_producer(value, "Add"))
+    if found and facts.rank(found[1]) == 1 and (layer := private_producer(found[0], "MatMul")):
+        return layer, found[1]
     return None, None
 
 

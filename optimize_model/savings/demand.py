@@ -17,9 +17,9 @@ from ..graph.nodes import Refusal, attribute, describe, op, operands, optional, 
 from ..graph.ops import RESHAPES
 from ..graph.positions import Place, Positions
 from ..graph.program import Program
+from ..readers.masks import HIDES, is_absolute
+from ..readers.operands import aligned
 from ..rules.casts import is_lossless
-from ..rules.operands import aligned
-from ..targets.masks import HIDES, is_absolute
 from .rows import position_read
 from .rowwise import row_inputs
 

@@ -19,7 +19,8 @@ from ..graph.nodes import Refusal, describe, maker_of, need, op, operands, optio
 from ..graph.ops import ELEMENTWISE
 from ..graph.program import Program
 from ..graph.rule import Replacement, RuleSet
-from ..rules.operands import aligned, data_inputs
+from ..graph.tags import Tag
+from ..readers.operands import aligned, data_inputs
 from ..storage import subgraphs
 from .demand import Demands
 from .rowwise import ROW_WISE, on_rows, row_inputs
@@ -27,7 +28,8 @@ from .rowwise import ROW_WISE, on_rows, row_inputs
 rules = RuleSet()
 
 NAME = "unread-padding"
-_PACKING, _RESTORES = "packing", "restores"  # keys of a node's metadata
+_PACKING = Tag["Packing"]("packing")  # on a node that may skip the padded positions
+_RESTORES = Tag[bool]("restores")  # on a node that puts the padding back
 _INT64 = ir.DataType.INT64
 
 Conversion = Callable[[ir.Value], ir.Value]
@@ -70,10 +72,13 @@ def _plan(program: Program, mask: ir.Value, attentions: list[ir.Node], zero_outp
     marked = {node: found for node, found in demands.of.items() if not isinstance(found, str)}
     need(any(op(node) == "MatMul" and _packed_inputs(node, mask) for node in marked), "no product is left to save")
     packing = Packing(mask, frozenset().union(*marked.values()))
-    need(program.target != "cuda" or packing.read <= {0}, "the last position is read, and RemovePadding drops it")
+    need(
+        not program.target.has("ms.RemovePadding") or packing.read <= {0},
+        "the last position is read, and RemovePadding drops it",
+    )
     _compute_first(program.graph, mask)
     for node in marked:
-        node.meta[_PACKING] = packing
+        _PACKING.set(node, packing)
     for output in zeroed or ():
         _zero_padding(program, output, mask)
 
@@ -139,12 +144,12 @@ def skip_padding(g: Builder, node: ir.Node) -> Replacement | None:
 
 
 def packing_of(node: ir.Node) -> Packing | None:
-    return node.meta.get(_PACKING)
+    return _PACKING.get(node)
 
 
 def on_tokens(g: Builder, node: ir.Node, pack: Conversion, restore: Conversion) -> list[ir.Value] | None:
     """A marked node on the matrix of real tokens, between the two conversions."""
-    if not (slots := _packed_inputs(node, node.meta[_PACKING].mask)):
+    if (packing := packing_of(node)) is None or not (slots := _packed_inputs(node, packing.mask)):
         return None
     packed = {slot: as_packed(operands(node)[slot]) for slot in slots}
     if op(node) != "MatMul" and not any(packed.values()):
@@ -157,13 +162,13 @@ def on_tokens(g: Builder, node: ir.Node, pack: Conversion, restore: Conversion) 
 
 
 def mark_restored(value: ir.Value) -> ir.Value:
-    maker_of(value).meta[_RESTORES] = True
+    _RESTORES.set(maker_of(value), True)
     return value
 
 
 def as_packed(value: ir.Value) -> ir.Value | None:
     node = value.producer()
-    return node.inputs[0] if node is not None and node.meta.get(_RESTORES) else None
+    return node.inputs[0] if node is not None and _RESTORES.get(node) else None
 
 
 def token_indices(g: Builder, packing: Packing) -> tuple[ir.Value, ir.Value]:

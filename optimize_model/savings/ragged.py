@@ -16,8 +16,8 @@ from ..graph.nodes import attribute, need, operands, optional
 from ..graph.opsets import SEQUENCE_LOOP_OPSET
 from ..graph.rule import Replacement, RuleSet
 from ..graph.scope import Scope
-from ..targets.kernels import F32
-from ..targets.masks import floor_of
+from ..readers.masks import floor_of
+from ..targets.operators import F32
 from .padding import as_packed, mark_restored, packing_of, token_indices
 
 rules = RuleSet()

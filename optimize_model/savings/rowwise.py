@@ -10,7 +10,7 @@ from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.nodes import Refusal, attribute, attributes, only_first_output_used, op, operands
 from ..graph.ops import ELEMENTWISE, NORMS, REDUCTIONS
-from ..rules.operands import aligned, data_inputs
+from ..readers.operands import aligned, data_inputs
 
 # The default of each operator's `axis` attribute.
 _AXIS_DEFAULTS = {"Concat": 0, "Split": 0, "Softmax": -1, "LogSoftmax": -1, **dict.fromkeys(NORMS, -1)}

@@ -16,8 +16,8 @@ from ..graph.ops import ELEMENTWISE
 from ..graph.program import Program
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import plan, read_view
+from ..readers.operands import aligned, data_inputs, on_data
 from ..rules import CANONICAL
-from ..rules.operands import aligned, data_inputs, on_data
 from .kernels import need_kernel, need_limits
 
 lowering = RuleSet()

@@ -24,7 +24,7 @@ def lower_rotary(g: Builder, node: ir.Node) -> Replacement | None:
         "interleaved": attribute(node, "interleaved"),
         "rotary_embedding_dim": None if 2 * half * heads == width else 2 * half,
     }
-    if g.program.target == "onnx":
+    if g.program.target.standard_only:
         need_kernel(g.program, "RotaryEmbedding", facts.dtype(x))
         return g.RotaryEmbedding(x, *(g.expand(table, (batch, length, half)) for table in tables), **settings)
     need_kernel(g.program, "ms.RotaryEmbedding", facts.dtype(x))

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..models.samples import Feeds
 from ..models.signature import Axis, Input, Role, Signature
-from .runtime import Outputs
+from ..runtime.samples import Feeds
+from ..runtime.session import Outputs
 
 # A comparison may spell a window of w keys with any constant from w - 1 to w + 1.
 _WINDOW_SLACK = 2

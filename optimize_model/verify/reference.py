@@ -10,15 +10,17 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
-from ..models.samples import Sample, sample_sets
 from ..models.signature import Signature
+from ..runtime.samples import Sample
+from ..runtime.sampling import Run, accepted_runs
+from ..runtime.session import Outputs, Refused, RuntimeMissing, Session
+from ..runtime.user_inputs import read_arrays, run_user_sample
+from ..targets import Target
 from .difference import TOLERANCES, Tally
 from .interface import Interface, check_interface
 from .positions import Layout, covered, read_layouts
-from .resized import Run, resized_runs
+from .resized import resized_runs
 from .result import Comparison, Mismatch, Verification
-from .runtime import Outputs, Refused, RuntimeMissing, Session, TimedOut
-from .user_inputs import read_arrays, run_user_sample
 
 _REPEATS = 3
 # Two draws of rounding noise can be this many times apart; but no noise excuses a difference above the second figure.
@@ -39,7 +41,7 @@ class Reference:
     original: Path | onnx.ModelProto
     signature: Signature
     comparison: Comparison
-    target: str
+    target: Target
     runs: list[Run] = field(default_factory=list)
     obstacle: str = ""
     """Why there are no runs."""
@@ -56,7 +58,7 @@ class Reference:
         comparison: Comparison,
         *,
         user_inputs: Path | None = None,
-        target: str = "cpu",
+        target: Target,
     ) -> Self:
         arrays = read_arrays(user_inputs) if user_inputs else {}
         try:
@@ -68,7 +70,7 @@ class Reference:
                 original, signature, comparison, target, obstacle=f"ONNX Runtime does not load the original: {refusal}"
             )
         own = [run_user_sample(user_inputs, arrays, session)] if user_inputs else []
-        generated, obstacle = accepted_runs(session, signature, comparison)
+        generated, obstacle = accepted_runs(session, signature, comparison.restrictions)
         observed = [(sample.feeds, outputs) for sample, outputs in generated + own]
         layouts = read_layouts(signature, observed) if observed else {}
         if signature.random:  # Apart, since the user's sample may turn the noise off.
@@ -161,27 +163,6 @@ class Reference:
         if tally.largest is None:
             return "the original's outputs are empty or not finite on every sample; pass --sample-inputs"
         return ""
-
-
-def accepted_runs(session: Session, signature: Signature, comparison: Comparison) -> tuple[list[Run], str]:
-    """The generated samples that the model accepts, or the reason why there are none."""
-    runs: list[Run] = []
-    refusals: list[Refused] = []
-    for samples in sample_sets(
-        signature, right_padding_only=comparison.right_padding_only, length_multiple=comparison.length_multiple
-    ):
-        for sample, outcome in session.replay(samples):
-            if isinstance(outcome, TimedOut):
-                return runs, f"the original does not finish on generated inputs ({outcome}); pass --sample-inputs"
-            if isinstance(outcome, Refused):
-                refusals.append(outcome)
-            else:
-                runs.append((sample, outcome))
-        if runs:
-            return runs, ""
-    if not refusals:
-        return [], "the declared inputs are too large to generate; pass --sample-inputs"
-    return [], f"the original accepts no generated input ({refusals[0]}); pass --sample-inputs"
 
 
 def _nudged(sample: Sample) -> Sample:

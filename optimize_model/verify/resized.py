@@ -4,12 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..models.samples import Sample
 from ..models.signature import Axis, Signature
+from ..runtime.samples import Sample
+from ..runtime.sampling import Run
 from .positions import Layout, axis_sizes, real_tokens
-from .runtime import Outputs
-
-Run = tuple[Sample, Outputs]
 
 
 def resized_runs(

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ..runtime.samples import Restrictions
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -19,6 +21,10 @@ class Comparison:
     axes_renamed: bool = False
     on_average: bool = False
     """The tolerance bounds each output's root mean square error over all samples, and not its largest one."""
+
+    @property
+    def restrictions(self) -> Restrictions:
+        return Restrictions(self.right_padding_only, self.length_multiple)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ...graph.dims import Dim, Shape, product
 from ...graph.nodes import Refusal, describe, op, operands
 from ...graph.ops import LAYOUT
 from ...graph.view import MAX_CHAIN, Factor, View, build
-from ...rules.operands import scaled
+from ...readers.operands import scaled
 
 
 @dataclass(frozen=True)

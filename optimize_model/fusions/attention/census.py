@@ -8,12 +8,14 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...graph import facts
-from ...graph.nodes import attribute, describe, op
+from ...graph.nodes import REFUSAL, attribute, describe, op
 from ...graph.ops import LAYOUT
 from ...graph.program import Program
+from ...graph.tags import Tag
 
 _PRODUCTS = frozenset({"MatMul", "Einsum", "Gemm", "MatMulInteger", "QLinearMatMul", "ms.FusedMatMul"})
 _MAX_VISITS = 256
+WEIGHS = Tag[ir.Node]("weighs")  # on a Softmax: the product with the values, whose refusal is reported
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ def _reaches_product(start: ir.Node, neighbours: Callable[[ir.Node], Iterable[ir
 def _why_left(program: Program, softmax: ir.Node) -> str:
     if "attention" in program.disabled:
         return "the attention fusion is disabled"
-    if (product := softmax.meta.get("weighs")) is not None and "refusal" in product.meta:
-        return str(product.meta["refusal"])
+    if (product := WEIGHS.get(softmax)) is not None and (reason := REFUSAL.get(product)):
+        return reason
     changer = softmax.successors()[0]
     while op(changer) in (*LAYOUT, "Cast") and (readers := changer.successors()):
         changer = readers[0]

@@ -13,7 +13,7 @@ from ...graph.dims import Dim, Shape
 from ...graph.elements import Case, cases
 from ...graph.nodes import Refusal, need
 from ...graph.positions import Place, Positions
-from ...targets.masks import HIDES, is_absolute
+from ...readers.masks import HIDES, is_absolute
 
 _NEGLIGIBLE = 2.0**-24  # added to a score, this moves its probability by less than float32 can show
 

@@ -16,9 +16,10 @@ from ...graph.nodes import Refusal, both_orders, describe, maker_of, need, op, o
 from ...graph.ops import LAYOUT
 from ...graph.rule import Replacement, RuleSet
 from ...graph.view import Factor, View, build, is_uniform
-from ...rules.operands import scaled
-from ...targets.masks import HIDES, is_absolute
+from ...readers.masks import HIDES, is_absolute
+from ...readers.operands import scaled
 from .block import Adjustment, Block, broadcast, for_each_query, read_operand, spread_over
+from .census import WEIGHS
 from .factors import is_separable, weigh_result, weigh_values
 from .sinks import Sink, read_sink
 from .write import write
@@ -299,7 +300,7 @@ def read_attention(g: Builder, node: ir.Node) -> dict[ir.Value, ir.Value] | None
     for transposed, (weights, values) in enumerate(both_orders(node)):
         if (after := _back_to_softmax(g, weights)) is None:
             continue
-        after[0].node.meta["weighs"] = node  # whose refusal the census reports
+        WEIGHS.set(after[0].node, node)
         _need_private(after, node)
         need(min(facts.rank(weights), facts.rank(values)) >= 2, f"{describe(node)} multiplies by a vector")
         result, (value, _) = View.of(node.outputs[0]), read_operand(g, values, scalable=False)

@@ -14,7 +14,7 @@ from ...graph.nodes import attribute, is_used, need, operands, optional, produce
 from ...graph.ops import LAYOUT
 from ...graph.rule import Replacement, RuleSet
 from ...graph.view import build
-from ...targets.masks import band
+from ...readers.masks import band
 from .block import Adjustment, Block, broadcast, for_each_query, read_operand, reshaped
 from .write import write
 
@@ -27,9 +27,9 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
     heads, kv_heads = attribute(node, "q_num_heads"), attribute(node, "kv_num_heads")
     softcap, merged = attribute(node, "softcap", 0.0), facts.rank(operands(node)[0]) == 3
     uneven_cache = optional(node, 4) is not None and len({facts.shape(x)[-1] for x in operands(node)[1:3]}) > 1
-    if merged and (g.program.target == "onnx" or softcap or heads != kv_heads or uneven_cache):
+    if merged and (g.program.target.standard_only or softcap or heads != kv_heads or uneven_cache):
         return None  # as we would write it
-    stays_standard = g.program.target == "onnx" or (not merged and _is_grouped_across(node))
+    stays_standard = g.program.target.standard_only or (not merged and _is_grouped_across(node))
     if stays_standard and not any(producer(x, *LAYOUT, "Expand", "Concat") for x in node.inputs[1:3]):
         return None  # keys and values that come separated leave nothing to gain
     known = {"q_num_heads", "kv_num_heads", "softcap", "scale", "is_causal", "qk_matmul_output_mode"}

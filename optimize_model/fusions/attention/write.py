@@ -13,8 +13,8 @@ from ...graph.dims import Dim, Shape, product
 from ...graph.heads import HEADS_FIRST
 from ...graph.nodes import both_orders, describe, need, operands, producer
 from ...graph.view import View, build, coalesce, size_of
-from ...rules.operands import aligned
-from ...targets.masks import HIDES, floor_of, floored, lower_bound
+from ...readers.masks import HIDES, floor_of, floored, lower_bound
+from ...readers.operands import aligned
 from .block import Adjustment, Block, reshaped
 from .heads import Heads, read_heads
 from .masks import Mask, hides_zeros, read_mask

@@ -12,7 +12,7 @@ from ..evaluate import FOLDABLE
 from ..facts import Fact, fact, set_fact
 from ..nodes import Refusal, op
 from ..sizes import Sizes
-from . import compute, fused, movement  # noqa: F401  (they register their rules)
+from . import compute, movement, neutral  # noqa: F401  (they register their rules)
 from .call import SHAPE_RULES, Call, Inferred, infers, result_type
 from .contents import infer_contents
 from .fallback import declared_type, infer_by_schema

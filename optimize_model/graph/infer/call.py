@@ -13,6 +13,9 @@ from ..facts import Fact
 from ..nodes import Refusal, attribute, operands, optional
 from ..ops import COMPARISONS
 from ..sizes import Sizes
+from ..tags import Tag
+
+_UNKNOWN_SIZES = Tag[dict[int, Atom]]("unknown sizes")  # by axis
 
 
 class Call:
@@ -50,7 +53,7 @@ class Call:
 
     def unknown(self, axis: int, output: int = 0) -> Dim:
         """A size that only the run decides. It is the same atom each time the node is inferred."""
-        atoms = self.node.outputs[output].meta.data.setdefault("unknown sizes", {})
+        atoms = _UNKNOWN_SIZES.get(value := self.node.outputs[output]) or _UNKNOWN_SIZES.set(value, {})
         if axis not in atoms:
             atoms[axis] = Atom("unknown")
         return self.sizes.resolve(atoms[axis].dim)

@@ -1,0 +1,1 @@
+"""Fusions into ONNX Runtime's own operators, those of the domain `com.microsoft`."""

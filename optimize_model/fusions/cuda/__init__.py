@@ -1,0 +1,1 @@
+"""Fusions into operators that only the CUDA provider has."""

@@ -1,0 +1,31 @@
+"""Shapes of the neutral `core.` operators. Those of ONNX Runtime's own are in their records, under `targets/`."""
+
+from __future__ import annotations
+
+from ..attention import PAST_KEY
+from ..dims import Dim, Shape
+from .call import Call, Inferred, infers
+from .compute import require_tokens, same_shape
+
+infers("core.GroupNorm", "core.Rotary")(same_shape)
+
+
+def attention_shapes(call: Call, heads: int, kv_heads: int, past_input: int) -> Inferred:
+    """Separate query, key and value, the last two either (B, L, G*H) or (B, G, L, H)."""
+    query, key, value = (call.shape(index) for index in range(3))
+    key_size, value_size = (
+        dims[3] if len(dims) == 4 else call.sizes.floor_divide(dims[2], kv_heads) for dims in (key, value)
+    )
+    return _with_cache(call, (*query[:2], value_size * heads), (kv_heads, key[-2], key_size, value_size), past_input)
+
+
+def _with_cache(call: Call, result: Shape, new: Shape, past_input: int) -> Inferred:
+    heads, length, key_size, value_size = new
+    past: Dim = call.shape(past_input)[2] if call.has(past_input) else 0
+    require_tokens(call, *result[:2])
+    return [result, *((result[0], heads, past + length, size) for size in (key_size, value_size))]
+
+
+@infers("core.Attention")
+def _neutral_attention(call: Call) -> Inferred:
+    return attention_shapes(call, call.attribute("heads"), call.attribute("kv_heads"), past_input=PAST_KEY)

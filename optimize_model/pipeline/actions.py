@@ -1,0 +1,99 @@
+"""The changes to a whole model that depend on what its inputs mean."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..graph.facts import HALF_TYPES
+from ..graph.program import Program
+from ..graph.rule import RuleSet
+from ..interface import dynamic_axes, last_logits
+from ..models.signature import Axis, Kind, Role, Signature
+from ..options import FusionOptions
+from ..precision.float16 import convert as float16
+from ..precision.float16.ranges import Sampler
+from ..precision.quantize import rewrite as quantize
+from ..savings import padding
+
+
+@dataclass(frozen=True)
+class Actions:
+    """Hands the lower packages, which know no signature, the parts of it that they need."""
+
+    options: FusionOptions
+    signature: Signature
+    sampler: Sampler | None = None
+    caution: int = 0
+
+    def free_axes(self, program: Program) -> None:
+        unrelated, fixed = _unrelated_axes(self.signature), _fixed_axes(self.signature)
+        if unrelated:
+            dynamic_axes.name_axes(program, unrelated)
+        if fixed or not unrelated:
+            dynamic_axes.free_axes(program, fixed)
+
+    def mention_unrelated_axes(self, program: Program) -> None:
+        if len(names := list(_unrelated_axes(self.signature))) > 1 and dynamic_axes.inputs_may_broadcast(program):
+            program.notes.append(
+                f"{names[0]!r} and {names[1]!r} name their axes differently, so their sizes may differ; "
+                "--dynamic-axes names them alike, which can fuse more"
+            )
+
+    def keep_last_logits(self, program: Program) -> None:
+        vocabularies = [spec.limit for spec in self.signature.with_role(Role.IDS)]
+        last_logits.keep_last_logits(program, causal=self.signature.causal, vocabularies=vocabularies)
+
+    def plan_packing(self, program: Program) -> None:
+        padding.plan_packing(program, zero_outputs=self.options.remove_padding)
+
+    def to_float16(self, program: Program, lowering: RuleSet) -> None:
+        float16.to_float16(
+            program,
+            lowering=lowering,
+            sampler=self.sampler,
+            caches=self.signature.presents if self.options.float16_io else None,
+            is_half=self.signature.precision in HALF_TYPES,
+            caution=self.caution,
+        )
+
+    def quantize(self, program: Program) -> None:
+        causal = self.signature.causal and self.signature.kind not in (Kind.IMAGE, Kind.LATENT, Kind.AUDIO)
+        quantize.quantize(program, causal=causal, ids=[spec.name for spec in self.signature.with_role(Role.IDS)])
+
+
+def _unrelated_axes(signature: Signature) -> dict[str, dict[int, str]]:
+    """The dynamic axes that mean the same as another and lack its name, and the name that each should have."""
+    names = {Axis.BATCH: dynamic_axes.BATCH, Axis.LENGTH: dynamic_axes.LENGTH, Axis.SOURCE: dynamic_axes.SOURCE}
+    if not any(Axis.PAST in spec.axes for spec in signature.inputs):
+        names[Axis.TOTAL] = dynamic_axes.LENGTH
+    dynamic = [
+        (spec.name, index, names[axis], dim)
+        for spec in signature.inputs
+        for index, (axis, dim) in enumerate(zip(spec.axes, spec.shape))
+        if axis in names and not isinstance(dim, int) and spec.role is not Role.TIMESTEP  # one may serve the batch
+    ]
+    axes: dict[str, dict[int, str]] = {}
+    for input_name, index, name, dim in dynamic:
+        alike = [other[3] for other in dynamic if other[2] == name]
+        if len(alike) > 1 and (dim is None or len(set(alike)) > 1):
+            axes.setdefault(input_name, {})[index] = name
+    return axes
+
+
+def _fixed_axes(signature: Signature) -> dict[str, dict[int, str]]:
+    """The batch and sequence axes to free. A cache or a single token says nothing about other lengths."""
+    names = {Axis.BATCH: dynamic_axes.BATCH}
+    if not any(Axis.PAST in spec.axes for spec in signature.inputs):
+        names |= dict.fromkeys((Axis.LENGTH, Axis.TOTAL), dynamic_axes.LENGTH)
+    fixed = [
+        (spec.name, index, names[axis], size)
+        for spec in signature.inputs
+        for index, (axis, size) in enumerate(zip(spec.axes, spec.shape))
+        if axis in names and isinstance(size, int)
+    ]
+    axes: dict[str, dict[int, str]] = {}
+    for input_name, index, name, size in fixed:
+        # A smaller axis of the same meaning is one that broadcasts.
+        if size == max(other[3] for other in fixed if other[2] == name) and (size > 1 or name == dynamic_axes.BATCH):
+            axes.setdefault(input_name, {})[index] = name
+    return axes

@@ -1,0 +1,1 @@
+"""The lossy changes of precision: float16 and int8."""

@@ -1,0 +1,1 @@
+"""`--quantize`: `plan` chooses the weights, `weights` rounds them, and `rewrite` replaces their readers."""

@@ -1,0 +1,135 @@
+"""Chooses the weights to quantize. One that anything still needs as floats is left, or it would be stored twice."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from ...graph import facts
+from ...graph.nodes import Refusal, attribute, describe, need, only_first_output_used, op, operands, optional, producer
+from ...graph.ops import LAYOUT
+from ...graph.opsets import BLOCKED_OPSET
+from ...graph.program import Program
+from ...targets.operators import F16, F32
+from .weights import BLOCKS, CHANNELS, ROWS, Grid, Matrix
+
+PRODUCTS = ("MatMul", "Gemm", "ms.Attention")
+# A narrower matrix is a classifier, a router or a table of frequencies: little time, and much harm.
+MIN_SIDE = 16
+_CARRIES_IDS = LAYOUT | {"Cast", "Gather", "Slice", "Expand"}
+_REARRANGES = ("Transpose", "Concat")
+
+
+@dataclass
+class Plan:
+    readers: dict[ir.Node, list[Matrix]] = field(default_factory=dict)  # each with its matrices, side by side
+    grids: dict[Matrix, Grid] = field(default_factory=dict)
+    left: dict[ir.Node, str] = field(default_factory=dict)  # products that stay as they are, and why
+
+
+def make_plan(program: Program, *, causal: bool, ids: Collection[str]) -> Plan:
+    plan = Plan()
+    for node in program.graph.all_nodes():
+        if not (matrices := _matrices_of(node)):
+            continue
+        try:
+            _check(program, node, matrices, causal)
+            plan.readers[node] = matrices
+        except Refusal as refusal:
+            plan.left[node] = str(refusal)
+    while blocked := {node: reason for node in plan.readers if (reason := _other_reader(plan, node))}:
+        plan.left |= blocked
+        plan.readers = {node: matrices for node, matrices in plan.readers.items() if node not in blocked}
+    for node, matrices in plan.readers.items():
+        if op(node) in PRODUCTS:
+            plan.grids |= dict.fromkeys(matrices, _grid(program, facts.dtype(matrices[0].stored), causal))
+    # Of the other tables only the vocabularies: those of positions and rotations are small, and sensitive.
+    for node, (table, *_) in plan.readers.items():
+        if table not in plan.grids and _comes_from(operands(node)[1], ids):
+            plan.grids[table] = ROWS
+    plan.readers = {node: matrices for node, matrices in plan.readers.items() if matrices[0] in plan.grids}
+    plan.left = {node: reason for node, reason in plan.left.items() if op(node) in PRODUCTS}
+    return plan
+
+
+def _grid(program: Program, dtype: ir.DataType, causal: bool) -> Grid:
+    """One range for all activations is fastest on many tokens, but a decoder's few huge activations swamp it.
+
+    It also exists only for float32 on the CPU.
+    """
+    if program.target.on_gpu or dtype != F32:
+        return BLOCKS
+    return BLOCKS if causal and (program.target.has("ms.MatMulNBits") or program.ceiling >= BLOCKED_OPSET) else CHANNELS
+
+
+def _weight_slot(node: ir.Node) -> int:
+    return 0 if op(node) == "Gather" else 1
+
+
+def _matrices_of(node: ir.Node) -> list[Matrix]:
+    if op(node) == "Gather":
+        is_table = facts.is_constant(node.inputs[0]) and facts.axis_of(node, 0) == 0
+        found = _parts(operands(node)[0], 0) if is_table else []
+    elif op(node) in PRODUCTS and not facts.is_fixed(node.inputs[0]):
+        found = _parts(operands(node)[1], 1 - attribute(node, "transB", 0))
+    else:
+        return []
+    return found if all(min(matrix.channels, matrix.depth) >= MIN_SIDE for matrix in found) else []
+
+
+def _parts(weight: ir.Value, channel_axis: int) -> list[Matrix]:
+    """The stored matrices in a weight. A shared one is left unfolded, behind a Transpose or a Concat."""
+    if not facts.is_fixed(weight) or not facts.is_float(weight) or facts.known_rank(weight) != 2:
+        return []
+    if facts.is_constant(weight):
+        return [Matrix(weight, channel_axis)]
+    if node := producer(weight, "Transpose"):
+        return _parts(operands(node)[0], facts.permutation(node)[channel_axis])
+    if (node := producer(weight, "Concat")) and facts.axis_of(node, 0) == channel_axis:
+        parts = [_parts(value, channel_axis) for value in operands(node)]
+        return [matrix for part in parts for matrix in part] if all(parts) else []
+    return []
+
+
+def _check(program: Program, node: ir.Node, matrices: list[Matrix], causal: bool) -> None:
+    dtype = facts.dtype(matrices[0].stored)
+    need(dtype in (F32, F16), f"it computes in {dtype.name.lower()}")
+    if op(node) in PRODUCTS and _grid(program, dtype, causal) is BLOCKS:
+        need(
+            program.target.has("ms.MatMulNBits") or program.ceiling >= BLOCKED_OPSET,
+            f"blocks need opset {BLOCKED_OPSET}",
+        )
+    if op(node) == "Gemm":
+        is_plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1 and not attribute(node, "transA", 0)
+        need(is_plain, "it scales or transposes its operands")
+    if op(node) == "ms.Attention":
+        has_cache = optional(node, 4) is not None or not only_first_output_used(node)
+        need(not has_cache and not attribute(node, "do_rotary", 0), "it has a cache or a rotation of its own")
+        if (mask := optional(node, 3)) is not None and facts.rank(mask) == 1:
+            need(facts.shape(mask) == facts.shape(operands(node)[0])[:1], "its mask may hold start positions")
+
+
+def _other_reader(plan: Plan, node: ir.Node) -> str | None:
+    for matrix in plan.readers[node]:
+        for reader, slot in _readers(matrix.stored):
+            turned = Matrix(matrix.stored, 1 - matrix.channel_axis)
+            if slot != _weight_slot(reader) or turned in plan.readers.get(reader, [turned]):
+                return f"{describe(reader)} needs the same weight as it is"
+    return None
+
+
+def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+    for reader, slot in value.uses():
+        result = reader.outputs[0]
+        if op(reader) in _REARRANGES and facts.is_fixed(result) and not result.is_graph_output():
+            yield from _readers(result)
+        else:
+            yield reader, slot
+
+
+def _comes_from(indices: ir.Value, ids: Collection[str]) -> bool:
+    while node := producer(indices, *_CARRIES_IDS):
+        indices = operands(node)[0]
+    return indices.is_graph_input() and indices.name in ids

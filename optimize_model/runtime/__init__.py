@@ -1,0 +1,1 @@
+"""Running a model: sessions, sample inputs, the user's data and timing."""

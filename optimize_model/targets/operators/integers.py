@@ -1,0 +1,24 @@
+"""Products with quantized weights."""
+
+from ...graph.facts import Fact
+from ...graph.infer.call import Call, Inferred
+from ...graph.infer.compute import product_shape
+from .attention import projecting_shape
+from .layers import weight_product_shape
+from .record import F32, F32_F16, INT8, UINT8, UP_TO_F32, Operator
+
+
+def _integer_product_shape(call: Call) -> Inferred:
+    return [Fact(call.fact(2).dtype, product_shape(call, call.shape(0), call.shape(1)))]
+
+
+def _block_product_shape(call: Call) -> Inferred:
+    return (*call.shape()[:-1], call.attribute("N"))
+
+
+RECORDS = (
+    Operator(name="ms.DynamicQuantizeMatMul", cpu=(F32,), shape=weight_product_shape),
+    Operator(name="ms.MatMulIntegerToFloat", cpu=(UINT8, INT8), shape=_integer_product_shape),
+    Operator(name="ms.MatMulNBits", cpu=F32_F16, cuda=UP_TO_F32, shape=_block_product_shape),
+    Operator(name="ms.QAttention", cpu=(UINT8,), cuda=(INT8,), shape=projecting_shape),
+)

@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from optimize_model.runtime.session import has_gpu
+
+# A rule that crashes or never settles fails the test, in the commands that a test starts too.
+os.environ["OPTIMIZE_MODEL_STRICT_DRIVER"] = "1"
 
 
 def pytest_runtest_setup(item):

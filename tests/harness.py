@@ -100,7 +100,7 @@ def rewritten(source, target="cpu", **options):
     sampler = partial(
         sampled_outputs, signature=signature, restrictions=comparison(chosen).restrictions, target=Target(target)
     )
-    result = rewrite_model(model, signature, chosen, Target(target), plan=Plan(), strict=True, sampler=sampler)
+    result = rewrite_model(model, signature, chosen, Target(target), plan=Plan(), sampler=sampler)
     with stage(result.model, None) as staged:
         proto = staged.to_proto()
     onnx.checker.check_model(proto, full_check=True)
@@ -114,7 +114,7 @@ def verify(original, candidate, signature, comparison, target="cpu", **settings)
 def verified(source, target="cuda", **options):
     """Optimizes, and checks the result as the command does: for models that the CPU cannot load, or lossy flags."""
     result, signature = rewritten(source, target, **options), read_signature(load_model(source))
-    check = verify(source, result.model, signature, comparison(FusionOptions(**options)), target=target)
+    check = verify(source, result.model, signature, comparison(FusionOptions(**options), Target(target)), target=target)
     assert check.status == "passed", check.reason
     return result
 

@@ -25,11 +25,11 @@ def _switch(*names: str, help: str) -> Any:
 
 def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from ..pipeline.passes import all_rules
+        from ..pipeline.passes import optional_names
 
-        rules = all_rules()
-        width = max(len(rule.name) for rule in rules)
-        click.echo("\n".join(f"{rule.name:{width}}  {rule.reason}" for rule in rules))
+        lines = optional_names()
+        width = max(map(len, lines))
+        click.echo("\n".join(f"{name:{width}}  {line}" for name, line in lines.items()))
         context.exit()
 
 

@@ -99,6 +99,7 @@ class Display:
             self._line("  left", f"{block['node']}: {block['reason']}", "yellow")
         if len(left) > len(shown):
             self._line("  left", f"{len(left) - len(shown)} more, which -v lists", "yellow")
+        self._kernels(result["attention"]["kernels"])
         for shortfall in () if left else result["shortfalls"]:
             self._line("not fully optimized", shortfall, "yellow")
         for flag, change in result["changes"].items():
@@ -110,10 +111,19 @@ class Display:
             times = f"{timing['before_ms']:.3g} ms before, {timing['after_ms']:.3g} ms after"
             self._line("speed", f"{timing['ratio']:.2f}x ({times}; {timing['workload']})")
 
+    def _kernels(self, kernels: list[dict[str, Any]]) -> None:
+        nodes: dict[tuple[str, str], list[str]] = {}
+        for found in kernels:
+            nodes.setdefault((found["kernel"], found["advice"]), []).append(found["node"])
+        for (kernel, advice), names in nodes.items():
+            which = ", ".join(names) if self._verbose else f"{len(names)} of {len(kernels)}"
+            self._line("  expected kernel", f"{which}: {kernel}" + (f" ({advice})" if advice else ""))
+
     def _verification(self, check: dict[str, Any]) -> None:
         if check["status"] == "passed":
             difference = f"largest difference {check['largest_difference']:.1e}"
-            self._line("verified", f"{difference} over {check['samples']} samples, on {check['where']}", "green")
+            label = "verified" if check["on_target"] else "verified on the CPU only"
+            self._line(label, f"{difference} over {check['samples']} samples, on {check['where']}", "green")
             if check["reason"]:
                 self._line("note", check["reason"])
         elif check["status"] == "skipped":

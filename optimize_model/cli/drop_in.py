@@ -111,8 +111,9 @@ def translate(flags: dict[str, Any]) -> list[str]:
     if "use_gpu" in given:
         provider = given.get("provider", "cuda")
         # These providers do not run the operators that are written for CUDA.
-        flags["target"] = "onnx" if provider in ("dml", "migraphx", "tensorrt") else "cuda"
-        if flags["target"] == "onnx":
+        is_foreign = provider in ("dml", "migraphx", "tensorrt")
+        flags["target"] = "onnx" if is_foreign else "cuda"
+        if is_foreign:
             notices.append(f"--provider {provider} means --target onnx here: standard operators only")
         elif "convert_to_packing_mode" in given:  # CUDA's packed kernels, which they write too, take nothing else
             flags["assume_right_padding"] = True

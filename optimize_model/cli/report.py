@@ -70,7 +70,11 @@ def _result(result: Result) -> dict[str, Any]:
         "target": result.target,
         "fully_optimized": result.fully_optimized,
         "shortfalls": result.shortfalls,
-        "attention": {"fused": blocks.fused, "left": [{"node": node, "reason": why} for node, why in blocks.left]},
+        "attention": {
+            "fused": blocks.fused,
+            "left": [{"node": node, "reason": why} for node, why in blocks.left],
+            "kernels": [dataclasses.asdict(kernel) for kernel in blocks.kernels],
+        },
         "before": _statistics(result.before),
         "after": _statistics(result.after),
         "verification": dataclasses.asdict(result.verification),

@@ -77,6 +77,9 @@ class _Columns:
             need(facts.rank(value) == len(rows) + count, "the rows were reshaped")
             shapes = [aligned(operand, facts.rank(value)) for operand in inputs]
             a, b = (self.read(x, s[:-count], s[-count:], name != "Mul", depth) for x, s in zip(inputs, shapes))
+            need(
+                all(1 in pair or pair[0] == pair[1] for pair in zip(a.shape, b.shape)), "the operands do not broadcast"
+            )
             return a * b if name == "Mul" else a + b if name == "Add" else a - b
         if name in RESHAPES:
             source = facts.shape(inputs[0])
@@ -93,7 +96,10 @@ class _Columns:
             return None
         parts = [self.read(x, rows, facts.shape(x)[lead:], sums and name == "Concat", depth) for x in data]
         parameters = [None if x is None else facts.array(x) for x in node.inputs[len(data) :]]
-        moved = evaluate(node, [part[(None,) * lead] for part in parts] + parameters, _OBJECT)[value.index() or 0]
+        try:
+            moved = evaluate(node, [part[(None,) * lead] for part in parts] + parameters, _OBJECT)[value.index() or 0]
+        except (ValueError, IndexError):  # the node itself would fail
+            return None
         return moved if moved.size == math.prod(sizes) else None
 
 

@@ -120,7 +120,9 @@ class Case:
     def _follow(self, value: ir.Value, index: Index) -> Element:
         known, node = facts.fact(value), value.producer()
         if known.contents is not None and is_static(index):
-            entry = known.contents.item(tuple(map(facts.static, index)))
+            place = tuple(map(facts.static, index))
+            need(all(-size <= at < size for at, size in zip(place, known.contents.shape)), "an index is out of range")
+            entry = known.contents.item(place)
             if entry is not None:
                 return self.positions.sizes.resolve(entry)
         if known.tensor is not None:

@@ -8,7 +8,7 @@ from ..storage import UniqueNames
 from . import opsets
 from .dims import Dim, as_atom
 from .driver import NAME_MARK
-from .facts import fact, is_constant
+from .facts import array, fact, fact_of_tensor, is_constant, set_fact
 from .nodes import CORE, MICROSOFT, REFUSAL, describe
 from .program import Program
 
@@ -20,14 +20,32 @@ def finish(program: Program) -> ir.Model:
     _settle_opset(program, nodes)
     used = (value for node in nodes for value in node.inputs if value is not None)
     constants = list(dict.fromkeys(value for value in used if is_constant(value)))
-    _name_uniquely(program.graph, nodes, constants)
-    for value in constants:
-        program.graph.initializers.add(value)
+    local = _localize_constants(program, nodes) if program.local_constants else {}
+    constants = [value for value in constants if value.uses()]
+    _name_uniquely(program.graph, nodes, [*constants, *local])
+    for value, graph in (dict.fromkeys(constants, program.graph) | local).items():
+        graph.initializers.add(value)
     for node in nodes:
         for value in node.outputs:
             if not (value.is_graph_output() and node.graph is program.graph):
                 _annotate(value)
     return model
+
+
+def _localize_constants(program: Program, nodes: list[ir.Node]) -> dict[ir.Value, ir.Graph]:
+    """Copies the shapes, axes and indices that bodies read. Returns each copy with its body."""
+    copies: dict[tuple[ir.Value, ir.Graph], ir.Value] = {}
+    for node in nodes:
+        for index, value in enumerate(node.inputs):
+            if node.graph in (None, program.graph) or not is_constant(value) or fact(value).contents is None:
+                continue
+            assert value is not None and node.graph is not None
+            if (value, node.graph) not in copies:
+                tensor = ir.tensor(array(value))
+                copies[value, node.graph] = copy = ir.Value(const_value=tensor, type=value.type, shape=value.shape)
+                set_fact(copy, fact_of_tensor(tensor))
+            node.replace_input_with(index, copies[value, node.graph])
+    return {copy: graph for (_, graph), copy in copies.items()}
 
 
 def start_afresh(program: Program) -> None:

@@ -20,6 +20,7 @@ from .ops import REDUCTIONS
 OLDEST = 11  # older models are converted by ONNX first
 NEWEST_WRITTEN = 24  # the standard Attention has no ONNX Runtime kernel after it
 SEQUENCE_LOOP_OPSET = 13  # from here on, a Loop may carry a sequence
+LENGTHS_OPSET = 24  # from here on, Attention takes the length of each sequence
 BLOCKED_OPSET = 21  # from here on, DequantizeLinear takes blocks
 
 # Operator: the attribute that became its second input, and the opset where it did.
@@ -79,6 +80,8 @@ def required(node: ir.Node) -> int:
         return 16
     if name == "DequantizeLinear" and "block_size" in node.attributes:
         return BLOCKED_OPSET
+    if name == "Attention" and optional(node, 6) is not None:
+        return LENGTHS_OPSET
     if name == "Loop" and any(isinstance(value.type, ir.SequenceType) for value in node.outputs):
         return SEQUENCE_LOOP_OPSET
     if name in _BECAME_INPUT and optional(node, 1) is not None and not facts.is_constant(node.inputs[1]):

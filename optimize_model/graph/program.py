@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -40,7 +41,9 @@ class Program:
     mask_inputs: frozenset[str] = frozenset()  # inputs that hold only 0 and 1
     disabled: frozenset[str] = frozenset()  # names of rules
     step_limit: int | None = None  # optional rewrites stop after this many, so that a faulty one can be found
-    strict: bool = False  # a rule that crashes or never settles is an error, not a lost rewrite
+    # A rule that crashes or never settles is an error, not a lost rewrite. The test suite sets the variable.
+    strict: bool = field(default_factory=lambda: bool(os.environ.get("OPTIMIZE_MODEL_STRICT_DRIVER")))
+    local_constants: bool = False  # each body gets its own copy of the small constants that it reads
     steps: list[Step] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # lines for the report
     unfused: list[tuple[str, str]] = field(default_factory=list)  # the node of each attention block left, and why

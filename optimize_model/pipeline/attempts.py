@@ -48,7 +48,7 @@ def best_attempt(
 
 
 def _record(job: Job) -> Reference:
-    comparison = tradeoffs.comparison(job.options)
+    comparison = tradeoffs.comparison(job.options, job.target)
     return Reference.record(job.source, job.signature, comparison, user_inputs=job.samples, target=job.target)
 
 
@@ -71,7 +71,7 @@ def _judge_quantized(job: Job, candidate: Path, reference: Reference, destinatio
     """The noise of int8 would hide a faulty fusion, so the same rewrites are first checked in full precision."""
     exact = replace(job, options=replace(job.options, quantize=None, float16=False, float16_io=False))
     rewritten = exact.rewrite_again()
-    strict = replace(reference, comparison=tradeoffs.comparison(exact.options))
+    strict = replace(reference, comparison=tradeoffs.comparison(exact.options, job.target))
     with stage(rewritten.model, destination) as staged:
         outcome = _judge(exact, rewritten, staged.path, strict, destination)
     if isinstance(outcome, Plan) or outcome.status == "failed":

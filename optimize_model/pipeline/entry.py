@@ -16,6 +16,11 @@ from .attempts import best_attempt
 from .job import Job
 from .result import Result
 
+_NO_GPU = (
+    "the graph was checked on the CPU and did not run on a GPU; "
+    "to check CUDA's kernels too, run this command with optimize-model[gpu] on a machine that has one"
+)
+
 
 def optimize(
     source: str | os.PathLike[str] | onnx.ModelProto,
@@ -48,6 +53,8 @@ def optimize(
     with best_attempt(job, model, destination, external_data, verify) as (rewritten, staged, verification):
         result = job.describe(rewritten, staged.size, num_heads, hidden_size)
         result.verification = verification
+        if not verification.on_target:
+            result.notes.append(_NO_GPU)
         if benchmark and verification.status != "failed":
             job.time(staged.path, result)
         result.seconds = time.perf_counter() - started

@@ -26,7 +26,7 @@ from ..storage import load_model, stored_size
 from ..targets import Target
 from ..version import __version__
 from . import tradeoffs
-from .passes import all_rules
+from .passes import optional_names
 from .plan import Plan
 from .result import Result, Statistics
 from .rewriting import Rewritten, rewrite_model
@@ -37,7 +37,7 @@ def check_choices(model_type: str, options: FusionOptions) -> None:
     handlers.named(model_type)
     if isinstance(options.disable, str):
         raise OptionError(f"disable takes a collection of names; give [{options.disable!r}]")
-    if unknown := sorted(set(options.disable) - {rule.name for rule in all_rules()}):
+    if unknown := sorted(set(options.disable) - set(optional_names())):
         raise OptionError(f"no rule is called {unknown[0]!r}; --list-passes shows the names that --disable takes")
     if options.quantize not in (None, "int8"):
         raise OptionError(f"cannot quantize to {options.quantize!r}; give int8")
@@ -137,7 +137,7 @@ class Job:
             attention=rewritten.blocks,
             shortfalls=handler.shortfalls(rewritten.blocks, after.operators),
             rules=dict(Counter(step.rule for step in rewritten.steps).most_common()),
-            changes=tradeoffs.chosen(self.options),
+            changes=tradeoffs.chosen(self.options, self.target),
             notes=list(rewritten.notes),
             warnings=warnings,
         )

@@ -14,13 +14,13 @@ from ..fusions.cuda import diffusion, packed_heads, packing_mode, qordered
 from ..graph.driver import rewrite
 from ..graph.finish import start_afresh
 from ..graph.program import Program
-from ..graph.rule import Rule, RuleSet
+from ..graph.rule import RuleSet
 from ..interface import input_types
 from ..models.signature import Kind, Signature
 from ..options import FusionOptions
 from ..rules import CANONICAL, FINAL, indexing, products
 from ..savings import padding, ragged, rows, upsampling
-from ..targets import CPU, Target, channels_last, kernels, plain_norms
+from ..targets import CPU, Target, channels_last, host_copies, kernels, plain_norms
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
 from ..targets import rotary as rotary_kernels
@@ -33,6 +33,7 @@ NORMS_AND_ACTIVATIONS = RuleSet(norms.rules, group_norm.rules, activations.rules
 ATTENTION = RuleSet(PREPARATION, projections.rules, attention.rules)
 # Work that nobody reads, and cheaper ways to the same numbers.
 SAVINGS = RuleSet(rows.rules, upsampling.rules)
+RAGGED = RuleSet(padding.rules, ragged.rules)
 # Each `core.` operator has a required rule here, which refuses what the target cannot run.
 LOWERING = RuleSet(attention_kernels.rules, rotary_kernels.rules, activation_kernels.rules, channels_last.lowering)
 # Fusions that only ONNX Runtime's own operators offer.
@@ -43,6 +44,7 @@ CUDA_FUSIONS = RuleSet(diffusion.rules, packed_heads.rules)
 
 @dataclass(frozen=True)
 class Pass:
+    name: str | None  # what `--disable` takes; None where no model would be valid without the pass
     title: str  # shown as progress
     rules: RuleSet | None = None  # run together with the canonical rules, which tidy up after them
     action: Callable[[Program], None] | None = None  # for a change to the whole model; runs before the rules
@@ -57,53 +59,65 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
     by_sequence = target.has_flash_without_mask and options.remove_padding and not half
     by_gather = target.data_dependent_sizes_are_cheap and not by_sequence
     packed = options.remove_padding and target.has("ms.RemovePadding")
+    nhwc = target.has("ms.NhwcConv")
     plain = target.skip_norms_are_slow and "skip-layer-norm" in options.disable
     return [
-        Pass("freeing the axes", action=actions.free_axes, when=options.dynamic_axes),
-        Pass("simplifying", PREPARATION, rewrite),  # first without rules, so that they start with all the facts
-        Pass("fusing norms and activations", NORMS_AND_ACTIVATIONS),
-        Pass("approximating GELU", activations.approximation, when=options.gelu_approximation),
-        Pass("fusing int8 layers", action=qordered.fuse_qordered, applies=qordered.layers, when=options.qordered),
-        Pass("fusing attention", ATTENTION),
-        Pass("fusing attention", action=actions.mention_unrelated_axes, when=not options.dynamic_axes),
-        Pass("keeping the last logits", action=actions.keep_last_logits, when=options.last_token_logits),
-        Pass("removing unread work", SAVINGS, take_census),
-        Pass("removing unread padding", padding.rules, actions.plan_packing, when=by_gather),
-        Pass("removing unread padding", RuleSet(padding.rules, ragged.rules), actions.plan_packing, when=by_sequence),
-        Pass("converting to float16", RuleSet(), partial(actions.to_float16, lowering=LOWERING), when=half),
-        Pass("removing padding", packing_mode.rules, packing_mode.plan, when=packed),
-        Pass(f"lowering for {target}", LOWERING),
+        Pass("dynamic-axes", "freeing the axes", action=actions.free_axes, when=options.dynamic_axes),
+        Pass(None, "inferring shapes", action=rewrite),  # so that the rules start with all the facts
+        Pass("simplify", "simplifying", PREPARATION),
+        Pass("norms-and-activations", "fusing norms and activations", NORMS_AND_ACTIVATIONS),
+        Pass("gelu-approximation", "approximating GELU", activations.approximation, when=options.gelu_approximation),
+        Pass("qordered", "fusing int8 layers", None, qordered.fuse_qordered, options.qordered, qordered.layers),
+        Pass("fuse-attention", "fusing attention", ATTENTION),
+        Pass(None, "fusing attention", action=actions.mention_unrelated_axes, when=not options.dynamic_axes),
+        Pass("last-token-logits", "keeping the last logits", None, actions.keep_last_logits, options.last_token_logits),
+        Pass(None, "counting the attention blocks", action=take_census),
+        Pass("savings", "removing unread work", SAVINGS),
+        Pass("padding", "removing unread padding", padding.rules, actions.plan_packing, when=by_gather),
+        Pass("padding", "removing unread padding", RAGGED, actions.plan_packing, when=by_sequence),
+        Pass("float16", "converting to float16", RuleSet(), partial(actions.to_float16, lowering=LOWERING), when=half),
+        Pass("padding", "removing unread padding", packing_mode.rules, packing_mode.plan, when=packed),
+        Pass(None, f"lowering for {target}", LOWERING),
         Pass(
-            "putting channels last",
-            action=channels_last.keep_channels_last,
-            applies=channels_last.rules,
-            when=target.has("ms.NhwcConv"),
+            "channels-last", "putting channels last", None, channels_last.keep_channels_last, nhwc, channels_last.rules
         ),
         # Before the next fusions, which would take the embedding table and the biases as floats.
-        Pass("quantizing", action=actions.quantize, when=bool(options.quantize)),
+        Pass("quantize", "quantizing", action=actions.quantize, when=bool(options.quantize)),
         Pass(
+            "integer-fusions",
             "fusing around integer products",
             action=integers.fuse_around_integers,
             applies=integers.rules,
             when=target.has_integer_products,
         ),
-        Pass("fusing residuals and biases", RUNTIME_FUSIONS),
-        Pass("keeping the norms plain", plain_norms.rules, when=plain),
-        Pass("fusing for CUDA", CUDA_FUSIONS, when=target.on_gpu),
-        Pass("narrowing the inputs", action=input_types.narrow_inputs, when=options.input_int32),
+        Pass("contrib-fusions", "fusing residuals and biases", RUNTIME_FUSIONS),
+        Pass("plain-norm", "keeping the norms plain", plain_norms.rules, when=plain),
+        Pass("cuda-fusions", "fusing for CUDA", CUDA_FUSIONS, when=target.on_gpu),
+        Pass("input-int32", "narrowing the inputs", action=input_types.narrow_inputs, when=options.input_int32),
         # A scale that goes into a layer's weights leaves that layer's bias next to the Skip operator.
-        Pass("tidying", RuleSet(FINAL, skip_norm.rules)),
-        Pass("tidying again", FINAL, start_afresh),  # so that optimizing the output changes nothing
-        Pass("fusing GemmFastGelu", action=gemm.fuse_gemm_fast_gelu, applies=gemm.rules, when=options.gemm_fast_gelu),
-        Pass("checking kernels", action=kernels.check_kernels),
+        Pass("tidy", "tidying", RuleSet(FINAL, skip_norm.rules)),
+        Pass("tidy", "tidying", FINAL, start_afresh),  # again, so that optimizing the output changes nothing
+        Pass(
+            "host-copies", "avoiding host copies", None, host_copies.avoid_host_copies, target.on_gpu, host_copies.rules
+        ),
+        Pass(
+            "gemm-fast-gelu", "fusing GemmFastGelu", None, gemm.fuse_gemm_fast_gelu, options.gemm_fast_gelu, gemm.rules
+        ),
+        Pass(None, "checking kernels", action=kernels.check_kernels),
     ]
 
 
-def all_rules() -> list[Rule]:
-    """Every rule that `--disable` accepts. Of those that share a name, the first speaks for all."""
+def optional_names() -> dict[str, str]:
+    """Every rule and pass that `--disable` accepts, with its line for `--list-passes`.
+
+    Of the rules that share a name, the first speaks for all.
+    """
     table = passes(CPU, Actions(FusionOptions(), Signature(Kind.OTHER, (), ())))
-    named: dict[str, Rule] = {}
+    named: dict[str, str] = {}
     for rule in RuleSet(CANONICAL, *(rules for stage in table for rules in (stage.rules, stage.applies) if rules)):
         if not rule.required:
-            named.setdefault(rule.name, rule)
-    return list(named.values())
+            named.setdefault(rule.name, rule.reason)
+    for stage in table:
+        if stage.name:
+            named.setdefault(stage.name, f"The whole pass of {stage.title}.")
+    return named

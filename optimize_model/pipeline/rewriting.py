@@ -40,7 +40,6 @@ def rewrite_model(
     *,
     progress: Callable[[str], object] = lambda title: None,
     step_limit: int | None = None,
-    strict: bool = False,
     sampler: Sampler | None = None,
     plan: Plan,
 ) -> Rewritten:
@@ -52,7 +51,6 @@ def rewrite_model(
         mask_inputs=frozenset(signature.mask_inputs),
         disabled=frozenset(options.disable),
         step_limit=step_limit,
-        strict=strict,
     )
     program.ceiling = max(program.opset, min(program.ceiling, options.opset or program.ceiling))
     for stage in passes(target, Actions(options, signature, sampler, plan.float32_groups)):
@@ -66,6 +64,9 @@ def rewrite_model(
 
 
 def _run(stage: Pass, program: Program) -> None:
+    if stage.name in program.disabled:
+        rewrite(program, (rule for rule in RuleSet(CANONICAL, stage.rules or RuleSet()) if rule.required), _admit)
+        return
     if stage.action:
         stage.action(program)
     if stage.rules is not None:

@@ -1,6 +1,7 @@
 """What each option that changes results or the interface gives up, for verification and for the report."""
 
 from ..options import FusionOptions
+from ..targets import CPU, Target
 from ..verify import Comparison
 
 # Option: its line in the report, and the error that verification then accepts.
@@ -19,17 +20,20 @@ _TRADEOFFS: dict[str, tuple[str, float | None]] = {
 }
 
 
-def chosen(options: FusionOptions) -> dict[str, str]:
+def chosen(options: FusionOptions, target: Target = CPU) -> dict[str, str]:
     """The flags that weaken the promise, and how."""
-    return {"--" + name.replace("_", "-"): line for name, (line, _) in _TRADEOFFS.items() if getattr(options, name)}
+    lines = {"--" + name.replace("_", "-"): line for name, (line, _) in _TRADEOFFS.items() if getattr(options, name)}
+    if options.assume_right_padding and target.on_gpu:
+        lines["--assume-right-padding"] += ", and outputs at padding positions may differ"
+    return lines
 
 
-def comparison(options: FusionOptions) -> Comparison:
+def comparison(options: FusionOptions, target: Target = CPU) -> Comparison:
     tolerances = [error for name, (_, error) in _TRADEOFFS.items() if error and getattr(options, name)]
     return Comparison(
         tolerance=max(tolerances, default=None),
         right_padding_only=options.assume_right_padding,
-        padding_zeroed=options.remove_padding,
+        padding_zeroed=options.remove_padding or (options.assume_right_padding and target.on_gpu),
         last_token_logits=options.last_token_logits,
         length_multiple=16 if options.qordered else 1,
         axes_renamed=options.dynamic_axes,

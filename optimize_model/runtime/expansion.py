@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from ..graph.nodes import op
-from ..targets.operators import OPERATORS
+from ..graph.nodes import op, producer
+from ..targets.operators import F32, OPERATORS
 from ..targets.operators.expansion import Builder
 
 
@@ -17,6 +17,14 @@ def expand(model: ir.Model) -> int:
         results = record.expansion(builder)
         if results is not None and node.graph is not None:
             pairs = [(old, new) for old, new in zip(node.outputs, results) if old.name]
+            for declared, result in pairs:
+                # The runtime drops a Cast that changes nothing, and the shape that is recorded on it.
+                if (
+                    (cast := producer(result, "Cast")) is not None
+                    and (wide := cast.inputs[0]) is not None
+                    and declared.dtype == F32
+                ):
+                    wide.type, wide.shape = declared.type, declared.shape
             old, new = zip(*pairs)
             ir.convenience.replace_nodes_and_values(node.graph, node, [node], builder.nodes, old, new)
             expanded += 1

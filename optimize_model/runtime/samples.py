@@ -36,10 +36,10 @@ class Restrictions:
     length_multiple: int = 1
 
 
-def sample_sets(signature: Signature, restrictions: Restrictions) -> Iterator[Iterator[Sample]]:
+def sample_sets(signature: Signature, restrictions: Restrictions, on_gpu: bool = False) -> Iterator[Iterator[Sample]]:
     """Sets of samples, likeliest first. Use the samples that the model accepts from the first set that has any."""
     tried: set[Scenario] = set()
-    for guess in guesses(signature):
+    for guess in guesses(signature, on_gpu):
         restricted = (_restrict(scenario, restrictions) for scenario in guess)
         fresh = [s for s in dict.fromkeys(fit(s, signature) for s in restricted) if s not in tried]
         tried.update(fresh)

@@ -19,7 +19,7 @@ def accepted_runs(session: Session, signature: Signature, restrictions: Restrict
     """The generated samples that the model accepts, or the reason why there are none."""
     runs: list[Run] = []
     refusals: list[Refused] = []
-    for samples in sample_sets(signature, restrictions):
+    for samples in sample_sets(signature, restrictions, session.target.on_gpu):
         for sample, outcome in session.replay(samples):
             if isinstance(outcome, TimedOut):
                 return runs, f"the original does not finish on generated inputs ({outcome}); pass --sample-inputs"

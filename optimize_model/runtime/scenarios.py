@@ -1,5 +1,6 @@
 """Which sizes and paddings a signature is tried at."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,6 +11,7 @@ Padding = Literal["none", "right", "left", "holes"]
 Numbers = Literal["mixed", "positive", "zero"]
 
 _LONG = 70
+_FUSED_IN_FLOAT32 = 256  # tokens; from here on, CUDA takes other kernels in float32
 _WIDEST_WINDOW_CROSSED = 256
 _IMAGE_SIDES = (64, 224, 32, 384, 256, 128, 512)
 _LATENT_SIDES = (8, 16, 32, 64)
@@ -40,7 +42,7 @@ class Scenario:
         return self.past + self.length if axis is Axis.TOTAL else getattr(self, axis.value)
 
 
-def guesses(signature: Signature) -> Iterator[list[Scenario]]:
+def guesses(signature: Signature, on_gpu: bool = False) -> Iterator[list[Scenario]]:
     """Lists of scenarios, likeliest first. A graph may fix sizes that it declares dynamic, so each list is a guess."""
     if signature.with_role(Role.LATENT):
         yield from (_pictures(side, wider=side * 2) for side in _LATENT_SIDES)
@@ -63,7 +65,7 @@ def guesses(signature: Signature) -> Iterator[list[Scenario]]:
             Scenario(2, free=16),
         ]
     else:
-        yield _texts(signature)
+        yield _texts(signature, on_gpu)
     for numbers in ("positive", "zero"):
         for size in (3, 16, 64, 2, 1):
             plain = Scenario(length=size, source=size, free=size, numbers=numbers)
@@ -117,7 +119,7 @@ def _at_length(length: int, batch: int | None) -> list[Scenario]:
     return [plain, *(replace(plain, batch=batch or 3, padding=padding) for padding in _PADDINGS)]
 
 
-def _texts(signature: Signature) -> list[Scenario]:
+def _texts(signature: Signature, on_gpu: bool) -> list[Scenario]:
     window = signature.window or 0
     long = max(_LONG, window + 6) if window <= _WIDEST_WINDOW_CROSSED else _LONG
     if signature.max_length:
@@ -129,7 +131,12 @@ def _texts(signature: Signature) -> list[Scenario]:
         Scenario(3, 18, 0, "left", source=15),
         Scenario(2, 13, 0, "holes", source=9),
         Scenario(2, long, 0, "right", source=min(long, 33)),
+        # GPU kernels are chosen by whether the queries are a multiple of 8 or 16, and may then trip over the keys.
+        Scenario(2, 8, 0, "right", source=13),
+        Scenario(1, 16, source=16),
     ]
+    if on_gpu and (signature.max_length or math.inf) >= _FUSED_IN_FLOAT32 + 15:
+        prompts.append(Scenario(1, _FUSED_IN_FLOAT32, 13 if signature.with_role(Role.PAST) else 0, source=13))
     if not signature.with_role(Role.PAST):
         return prompts
     steps = [
@@ -139,6 +146,7 @@ def _texts(signature: Signature) -> list[Scenario]:
         Scenario(1, 3, 5),
         Scenario(2, 4, 11, "left"),
         Scenario(3, 5, 6, "right"),
+        Scenario(2, 8, 5, source=13),
     ]
     if signature.with_role(Role.CROSS_PAST) and signature.kind is not Kind.MERGED:
         # The first step belongs to another file, which computes the cross-attention cache.

@@ -59,6 +59,7 @@ class Session:
             options.graph_optimization_level = _runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
         if in_file_order:  # Otherwise a side branch runs last, and all that it reads stays in memory until then.
             options.execution_order = _runtime().ExecutionOrder.PRIORITY_BASED
+        self.target = target
         self.on_gpu = target.on_gpu and has_gpu()
         self.where = "CUDA" if self.on_gpu else "CPU"
         with contextlib.ExitStack() as files:

@@ -8,7 +8,7 @@ from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.nodes import attribute, operands
 from ..graph.rule import Replacement, RuleSet
-from .kernels import need_kernel
+from .kernels import has_kernel, need_kernel
 
 rules = RuleSet()
 
@@ -24,7 +24,10 @@ def lower_rotary(g: Builder, node: ir.Node) -> Replacement | None:
         "interleaved": attribute(node, "interleaved"),
         "rotary_embedding_dim": None if 2 * half * heads == width else 2 * half,
     }
-    if g.program.target.standard_only:
+    # On CUDA the standard operator reads the tables as they are, with no positions to compute.
+    if g.program.target.standard_only or (
+        g.program.target.on_gpu and has_kernel(g.program, "RotaryEmbedding", facts.dtype(x))
+    ):
         need_kernel(g.program, "RotaryEmbedding", facts.dtype(x))
         return g.RotaryEmbedding(x, *(g.expand(table, (batch, length, half)) for table in tables), **settings)
     need_kernel(g.program, "ms.RotaryEmbedding", facts.dtype(x))

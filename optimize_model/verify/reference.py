@@ -83,6 +83,14 @@ class Reference:
         return max(TOLERANCES[self.signature.precision], self.comparison.tolerance or 0)
 
     def check(self, candidate: Path | onnx.ModelProto) -> Verification:
+        verdict = self._check_allowing_noise(candidate)
+        return (
+            replace(verdict, on_target=False)
+            if verdict.where and self.target.on_gpu and not verdict.where.startswith("CUDA")
+            else verdict
+        )
+
+    def _check_allowing_noise(self, candidate: Path | onnx.ModelProto) -> Verification:
         verdict = self._check(candidate)
         if not self._noise and self._tolerance < (verdict.largest_difference or 0) <= _MOST_NOISE:
             self._measure_noise()

@@ -38,6 +38,8 @@ class Verification:
     """Relative to the output's largest magnitude; None when no numbers were compared."""
     where: str = ""
     """Where the optimized model ran; empty when it did not."""
+    on_target: bool = True
+    """False when a model for a GPU was checked on the CPU."""
 
 
 class Mismatch(Exception):

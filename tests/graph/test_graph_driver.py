@@ -6,7 +6,7 @@ from harness import all_nodes, feeds_for, model_of, optimized, rewritten, sessio
 from small_graphs import graph, ops, simplified
 
 from optimize_model.graph.driver import UnsettledError, rewrite
-from optimize_model.graph.nodes import need
+from optimize_model.graph.nodes import REFUSAL, need
 from optimize_model.graph.program import Program
 from optimize_model.graph.rule import RuleSet
 from optimize_model.storage import load_model
@@ -201,7 +201,7 @@ def flip(g, node):
 
 
 def test_rules_that_undo_each_other_are_stopped():
-    assert len(program_with(flip).graph) == 2
+    assert len(program_with(flip, strict=False).graph) == 2
     with pytest.raises(UnsettledError):
         program_with(flip, strict=True)
 
@@ -216,7 +216,7 @@ def test_a_refusal_leaves_its_reason_and_nothing_else():
         need(g.Exp(node.inputs[0]) is None, "no")
 
     program = program_with(refuse, strict=True)
-    assert [node.meta["refusal"] for node in program.graph] == ["no", "no"]
+    assert [REFUSAL.get(node) for node in program.graph] == ["no", "no"]
     assert len(program.graph.inputs[0].uses()) == 1
 
 
@@ -224,7 +224,7 @@ def test_a_crashing_rule_costs_only_its_rewrite():
     def crash(g, node):
         return node.inputs[5]
 
-    assert not program_with(crash).steps
+    assert not program_with(crash, strict=False).steps
     with pytest.raises(IndexError):
         program_with(crash, strict=True)
 

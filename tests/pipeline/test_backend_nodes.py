@@ -77,7 +77,7 @@ def rounds_elsewhere(case, target, stored):
 
 def optimize(model, target):
     loaded = load_model(model)
-    result = rewrite_model(loaded, read_signature(loaded), FusionOptions(), Target(target), plan=Plan(), strict=True)
+    result = rewrite_model(loaded, read_signature(loaded), FusionOptions(), Target(target), plan=Plan())
     with stage(result.model, None) as staged:
         return staged.to_proto()
 

@@ -12,6 +12,7 @@ from ...graph.nodes import REFUSAL, attribute, describe, op
 from ...graph.ops import LAYOUT
 from ...graph.program import Program
 from ...graph.tags import Tag
+from ...targets.attention.cuda_kernels import ExpectedKernel, expected_kernels
 
 _PRODUCTS = frozenset({"MatMul", "Einsum", "Gemm", "MatMulInteger", "QLinearMatMul", "ms.FusedMatMul"})
 _MAX_VISITS = 256
@@ -25,6 +26,7 @@ class Blocks:
     fused: int
     left: tuple[tuple[str, str], ...]  # the node of each block that was left, and why
     heads: frozenset[tuple[int, int]]  # the head count and hidden size of the fused ones
+    kernels: tuple[ExpectedKernel, ...] = ()  # on a GPU, what runs each fused one
 
 
 def _mixes_heads(product: ir.Node, softmax: ir.Node) -> bool:
@@ -46,7 +48,7 @@ def _reaches_product(start: ir.Node, neighbours: Callable[[ir.Node], Iterable[ir
 
 
 def _why_left(program: Program, softmax: ir.Node) -> str:
-    if "attention" in program.disabled:
+    if program.disabled & {"attention", "fuse-attention"}:
         return "the attention fusion is disabled"
     if (product := WEIGHS.get(softmax)) is not None and (reason := REFUSAL.get(product)):
         return reason
@@ -74,4 +76,4 @@ def count_blocks(program: Program) -> Blocks:
         count, dims = attribute(node, "num_heads", attribute(node, "q_num_heads")), facts.fact(node.outputs[0]).shape
         if count and dims and isinstance(dims[-1], int):
             heads.add((count, dims[-1]))
-    return Blocks(len(fused), tuple(program.unfused), frozenset(heads))
+    return Blocks(len(fused), tuple(program.unfused), frozenset(heads), tuple(expected_kernels(program)))

@@ -27,7 +27,8 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
     heads, kv_heads = attribute(node, "q_num_heads"), attribute(node, "kv_num_heads")
     softcap, merged = attribute(node, "softcap", 0.0), facts.rank(operands(node)[0]) == 3
     uneven_cache = optional(node, 4) is not None and len({facts.shape(x)[-1] for x in operands(node)[1:3]}) > 1
-    if merged and (g.program.target.standard_only or softcap or heads != kv_heads or uneven_cache):
+    gpu_bias = g.program.target.on_gpu and (bias := optional(node, 3)) is not None and facts.is_float(bias)
+    if merged and (g.program.target.standard_only or softcap or heads != kv_heads or uneven_cache or gpu_bias):
         return None  # as we would write it
     stays_standard = g.program.target.standard_only or (not merged and _is_grouped_across(node))
     if stays_standard and not any(producer(x, *LAYOUT, "Expand", "Concat") for x in node.inputs[1:3]):

@@ -13,7 +13,7 @@ from ...graph.ops import LAYOUT
 from ...graph.opsets import BLOCKED_OPSET
 from ...graph.program import Program
 from ...targets.operators import F16, F32
-from .weights import BLOCKS, CHANNELS, ROWS, Grid, Matrix
+from .weights import BLOCKS, CHANNELS, GPU_BLOCKS, ROWS, Grid, Matrix
 
 PRODUCTS = ("MatMul", "Gemm", "ms.Attention")
 # A narrower matrix is a classifier, a router or a table of frequencies: little time, and much harm.
@@ -59,7 +59,9 @@ def _grid(program: Program, dtype: ir.DataType, causal: bool) -> Grid:
 
     It also exists only for float32 on the CPU.
     """
-    if program.target.on_gpu or dtype != F32:
+    if program.target.on_gpu:
+        return GPU_BLOCKS
+    if dtype != F32:
         return BLOCKS
     return BLOCKS if causal and (program.target.has("ms.MatMulNBits") or program.ceiling >= BLOCKED_OPSET) else CHANNELS
 
@@ -96,7 +98,7 @@ def _parts(weight: ir.Value, channel_axis: int) -> list[Matrix]:
 def _check(program: Program, node: ir.Node, matrices: list[Matrix], causal: bool) -> None:
     dtype = facts.dtype(matrices[0].stored)
     need(dtype in (F32, F16), f"it computes in {dtype.name.lower()}")
-    if op(node) in PRODUCTS and _grid(program, dtype, causal) is BLOCKS:
+    if op(node) in PRODUCTS and _grid(program, dtype, causal).block:
         need(
             program.target.has("ms.MatMulNBits") or program.ceiling >= BLOCKED_OPSET,
             f"blocks need opset {BLOCKED_OPSET}",

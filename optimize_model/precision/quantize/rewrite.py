@@ -16,7 +16,7 @@ from ...graph.program import Program
 from ...graph.rule import Replacement, RuleSet
 from ...readers.linear import without_bias
 from .plan import PRODUCTS, Plan, make_plan
-from .weights import BLOCKS, CHANNELS, ROWS, Matrix, Rounded, Rounder
+from .weights import BLOCKS, CHANNELS, GPU_BLOCKS, ROWS, Matrix, Rounded, Rounder
 
 _INTEGER_ARITHMETIC = 4  # MatMulNBits' accuracy_level; at any other the CPU expands the whole weight in each run
 _ATTENTION_SETTINGS = ("num_heads", "scale", "unidirectional", "mask_filter_value")
@@ -24,6 +24,7 @@ _BIAS_SLOTS = {"ms.DynamicQuantizeMatMul": 4, "ms.MatMulIntegerToFloat": 6, "ms.
 _DESCRIPTIONS = {
     CHANNELS: "by column",
     BLOCKS: f"in blocks of {BLOCKS.block}",
+    GPU_BLOCKS: f"in symmetric blocks of {GPU_BLOCKS.block}",
     ROWS: "by embedding row",
 }
 
@@ -42,6 +43,8 @@ def _notes(plan: Plan) -> list[str]:
     counts = Counter(plan.grids.values())
     done = ", ".join(f"{counts[grid]} {text}" for grid, text in _DESCRIPTIONS.items() if counts[grid])
     notes = [f"int8 weights: {done}" if done else "int8: no weight to quantize"]
+    if counts[GPU_BLOCKS]:
+        notes.append("int8: set ORT_FPA_INTB_GEMM=1 where the model runs, for CUDA's fast float16 x int8 GEMM")
     if plan.left:
         node, reason = next(iter(plan.left.items()))
         others = f" ({len(plan.left)} products are left in all)" if len(plan.left) > 1 else ""
@@ -121,7 +124,8 @@ def _block_product(g: Builder, x: ir.Value, weight: Rounded, depth: int) -> ir.V
         parts = (_joined_blocks(g, weight.codes, depth), weight.scales, weight.zero_points)
         return g.MatMul(x, g.DequantizeLinear(*(g.transpose(part, [1, 0]) for part in parts), axis=0, block_size=block))
     settings = {"K": depth, "N": channels, "bits": 8, "block_size": block, "accuracy_level": _INTEGER_ARITHMETIC}
-    return g.op("ms.MatMulNBits", x, *weight, **settings)
+    zero_points = None if g.program.target.on_gpu else weight.zero_points
+    return g.op("ms.MatMulNBits", x, weight.codes, weight.scales, zero_points, **settings)
 
 
 def _attention(g: Builder, node: ir.Node, weight: Rounded, depth: int) -> ir.Value:

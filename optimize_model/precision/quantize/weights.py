@@ -24,6 +24,7 @@ class Grid:
     low: int
     high: int
     block: int | None = None  # None for all of them
+    symmetric: bool = False  # the zero point is the middle of the range, as kernels assume where they are given none
 
 
 # Without VNNI, x86 adds two products of an activation (up to 255) and a weight in 16 bits, and saturates.
@@ -31,6 +32,8 @@ CHANNELS = Grid(ir.DataType.INT8, -64, 64)
 ROWS = Grid(ir.DataType.UINT8, 0, 255)
 # The CPU rounds activations in the same blocks. At 32, SmolLM2 keeps 95.4% of its next tokens; at 16, 96.9%.
 BLOCKS = Grid(ir.DataType.UINT8, 0, 255, block=16)
+# CUDA has a fast GEMM for this form alone. For any other, a prompt dequantizes the whole weight in each run.
+GPU_BLOCKS = Grid(ir.DataType.UINT8, 1, 255, block=32, symmetric=True)
 
 
 @dataclass(frozen=True)
@@ -111,12 +114,17 @@ def _round_columns(weights: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndar
     blocks = np.zeros((-(-depth // block), block, channels), np.float32)
     blocks.reshape(-1, channels)[:depth] = weights
     least, most = blocks.min(1, keepdims=True, initial=0), blocks.max(1, keepdims=True, initial=0)
+    if grid.symmetric:
+        most = np.maximum(most, -least)
+        least = -most
     with np.errstate(all="ignore"):  # a weight that is not finite gives a scale that is not
         spans = np.where(most == least, 1, most - least)
         # Rounded up in the weight's own type: a scale is never 0, and never too small for its range.
         scales = (spans / (grid.high - grid.low)).astype(weights.dtype)
         scales = np.nextafter(scales, np.array(np.inf, weights.dtype))
         steps = scales.astype(np.float32)
-        zero_points = np.rint(grid.low - least / steps)
+        zero_points = (
+            np.full_like(steps, (grid.low + grid.high) / 2) if grid.symmetric else np.rint(grid.low - least / steps)
+        )
         codes = np.clip(np.rint(blocks / steps) + zero_points, grid.low, grid.high)
         return codes.astype(grid.dtype.numpy()), scales, zero_points.astype(grid.dtype.numpy())

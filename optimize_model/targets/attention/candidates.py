@@ -7,14 +7,19 @@ import onnx_ir as ir
 
 from ...graph import facts
 from ...graph.attention import KEY, PAST_KEY, PAST_VALUE, QUERY, VALUE
-from ...graph.dims import Dim
+from ...graph.dims import Dim, exact_quotient
 from ...graph.heads import separated, side_by_side
-from ...graph.nodes import Refusal, is_private, maker_of, need, optional
+from ...graph.nodes import Refusal, is_private, maker_of, need, optional, producer
+from ...graph.opsets import LENGTHS_OPSET
 from ...readers.linear import joined_biases, joined_projection, without_bias
+from ...readers.masks import floor_of
 from ..kernels import need_kernel
-from .description import INT32, Description
+from ..operators.record import INT32
+from .cuda_kernels import HEAD_MULTIPLE
+from .description import Description
+from .multi_head_masks import masking, need_safe_bias
 
-_GROUPED_HEAD_MULTIPLE = 8
+_KEY_MULTIPLE = 8
 
 
 def _need_multi_head(block: Description) -> None:
@@ -23,6 +28,7 @@ def _need_multi_head(block: Description) -> None:
     merged = facts.rank(block.key) == 3 and not block.pasts
     same_size = facts.width(block.key) == facts.width(block.value)
     need(merged or same_size, "its values are narrower than its keys, beside a KV cache")
+    need_safe_bias(block)
 
 
 def projecting(block: Description) -> list[ir.Value]:
@@ -36,11 +42,11 @@ def projecting(block: Description) -> list[ir.Value]:
     if packed is None or facts.rank(packed.x) != 3:
         raise Refusal("its queries, keys and values are not projections of one tensor")
     widths = [facts.width(value) for value in parts]
-    mask, bias = block.mask_and_bias()
+    mask, bias, settings = masking(block)
     offsets = packed.bias or block.g.constant(np.zeros(sum(widths)), block.dtype)
     inputs = (packed.x, packed.weight, offsets, mask, None, bias)
     uneven = widths if len(set(widths)) > 1 else None
-    return block.zeroed([block.g.op("ms.Attention", *inputs, qkv_hidden_sizes=uneven, **block.settings(mask))])
+    return block.zeroed([block.g.op("ms.Attention", *inputs, qkv_hidden_sizes=uneven, **settings)])
 
 
 def multi_head(block: Description) -> list[ir.Value]:
@@ -49,10 +55,10 @@ def multi_head(block: Description) -> list[ir.Value]:
     parts = [block.query, block.key, block.value]
     # The operator adds the projections' biases while it separates the heads, but not to keys that come separated.
     found = [without_bias(x) if is_private(x) and facts.rank(block.key) == 3 else (x, None) for x in parts]
-    mask, bias = block.mask_and_bias()
+    mask, bias, settings = masking(block)
     offsets = joined_biases(block.g, parts, [offset for _, offset in found])
     inputs = (*(x for x, _ in found), offsets, mask, bias, *block.pasts)
-    return block.zeroed(block.g.multi("ms.MultiHeadAttention", 1 + len(block.pasts), *inputs, **block.settings(mask)))
+    return block.zeroed(block.g.multi("ms.MultiHeadAttention", 1 + len(block.pasts), *inputs, **settings))
 
 
 def _continues_batch(block: Description) -> bool:
@@ -63,22 +69,23 @@ def grouped(block: Description) -> list[ir.Value]:
     """Every sequence counts as full, and the padding goes in the bias: lengths would mean right padding."""
     g = block.g
     need_kernel(g.program, "ms.GroupQueryAttention", block.dtype)
-    need(facts.rank(block.key) == 3 and block.new_keys == block.queries, "it is cross-attention")
+    need(block.is_merged and block.new_keys == block.queries, "it is cross-attention")
     need(facts.width(block.key) == facts.width(block.value), "its values are narrower than its keys")
-    need(block.size % _GROUPED_HEAD_MULTIPLE == 0, f"its head size is no multiple of {_GROUPED_HEAD_MULTIPLE}")
+    need(block.size % HEAD_MULTIPLE == 0, f"its head size is no multiple of {HEAD_MULTIPLE}")
     # Several tokens after a past need `query_seqlens`, which only the causal kernel takes.
     need(block.causal or not _continues_batch(block), "it has a KV cache and is not causal")
-    need(not (block.sinks and block.on_cuda), "CUDA's kernel takes no sinks beside a bias")
-
-    def for_each_sequence(length: Dim) -> ir.Value:
-        return g.expand(g.cast(g.shape_tensor([length]), INT32), (block.batch,))
+    has_bias = block.bias is not None or block.key_mask is not None
+    need(not (block.sinks and block.on_cuda and has_bias), "CUDA's kernel takes no sinks beside a bias")
 
     inputs = [optional(block.node, slot) for slot in (QUERY, KEY, VALUE, PAST_KEY, PAST_VALUE)]
-    inputs += [for_each_sequence(block.keys - 1), g.cast(g.shape_tensor([block.keys]), INT32), None, None, None]
+    if block.on_cuda and producer(block.query, "ms.RotaryEmbedding"):
+        # On loading, the runtime would move the RoPE into this node and lose its positions. A Concat hides it.
+        inputs[:3] = [g.Concat(*inputs[:3], axis=2), None, None]
+    inputs += [_for_each_sequence(block, block.keys - 1), g.cast(g.shape_tensor([block.keys]), INT32), None, None, None]
     inputs += [block.full_bias(padding=True, windowed=True, floor=block.guarded or bool(block.sinks))]
     inputs += [g.constant(block.sinks, block.dtype) if block.sinks else None]
     if _continues_batch(block):
-        inputs += [None] * 4 + [for_each_sequence(block.queries)]
+        inputs += [None] * 4 + [_for_each_sequence(block, block.queries)]
     outputs = g.multi(
         "ms.GroupQueryAttention",
         3,
@@ -93,12 +100,20 @@ def grouped(block: Description) -> list[ir.Value]:
     return block.zeroed(outputs)
 
 
+def _for_each_sequence(block: Description, length: Dim) -> ir.Value:
+    """Sizes are computed on the host. Range takes them from there and writes to the GPU, which saves a copy."""
+    g = block.g
+    single = g.range(length, length + 1) if block.on_cuda else g.shape_tensor([length])
+    return g.expand(g.cast(single, INT32), (block.batch,))
+
+
 def standard(block: Description) -> list[ir.Value]:
     need(not block.sinks, "it has sinks")
     need_kernel(block.g.program, "Attention", block.dtype)
     merged = facts.rank(block.key) == 3
     # The operator gives zeros for a row of the lowest number, which only a guarded block does too.
-    bias = block.full_bias(padding=True, floor=not block.guarded)
+    by_lengths = block.on_cuda and block.has_lengths and block.g.program.ceiling >= LENGTHS_OPSET
+    bias = block.full_bias(padding=not by_lengths, floor=not block.guarded)
     result, *presents = block.g.multi(
         "Attention",
         1 + len(block.pasts),
@@ -106,7 +121,7 @@ def standard(block: Description) -> list[ir.Value]:
         block.key,
         block.value,
         bias,
-        *block.pasts,
+        *([None, None, block.lengths(ir.DataType.INT64)] if by_lengths else block.pasts),
         q_num_heads=block.heads if merged else None,
         kv_num_heads=block.kv_heads if merged else None,
         scale=block.scale,
@@ -117,11 +132,37 @@ def standard(block: Description) -> list[ir.Value]:
     return block.zeroed(outputs) if block.on_cuda else outputs  # there the bias is always floored
 
 
+def _whole_bias(block: Description) -> ir.Value:
+    zeros = block.g.constant(np.zeros((1, 1, 1, 1)), block.dtype)
+    return block.full_bias(padding=True, flagged=False, floor=True) or zeros
+
+
+def with_aligned_keys(block: Description) -> list[ir.Value]:
+    """Hidden keys round their number up to a multiple of 8, at which CUDA's memory-efficient kernel takes a bias."""
+    g = block.g
+    need(not block.sinks and exact_quotient(block.keys, _KEY_MULTIPLE) is None, "its keys are aligned already")
+    extra = g.sizes.floor_divide(block.keys + _KEY_MULTIPLE - 1, _KEY_MULTIPLE) * _KEY_MULTIPLE - block.keys
+
+    def padded(x: ir.Value, axis: int, fill: float = 0.0) -> ir.Value:
+        pads: list[Dim] = [0] * (2 * facts.rank(x))
+        pads[axis] = extra
+        return g.Pad(x, g.shape_tensor(pads), g.constant(fill, block.dtype) if fill else None)
+
+    whole = _whole_bias(block)
+    # Below every other fill, so that a query that sees nothing still averages the real values alone.
+    bias = padded(g.expand(whole, (*facts.shape(whole)[:2], block.queries, block.keys)), -1, 2 * floor_of(block.dtype))
+    presents = block.presents() if block.pasts else []
+    keys_and_values = [padded(x, -2) for x in presents or (block.key, block.value)]
+    need(facts.shape(bias)[-1] == block.keys + extra, "its number of keys cannot be computed")
+    plain = g.copy(block.node, block.query, *keys_and_values, bias, causal=0, window=0, fill=None, guarded=0)
+    return block.zeroed(block.lower(maker_of(plain))) + presents
+
+
 def with_sink_key(block: Description) -> list[ir.Value]:
     """A sink is the bias of one more key, whose key and value are zeros. The cache stays outside."""
     need(block.sinks, "it has no sinks")
     g, presents = block.g, block.presents()
-    bias = block.full_bias(padding=True, flagged=False, floor=True) or g.constant(np.zeros((1, 1, 1, 1)), block.dtype)
+    bias = _whole_bias(block)
     rows = (facts.shape(bias)[0], block.heads, block.queries)
     sinks = g.constant(np.reshape(block.sinks, (1, -1, 1, 1)), block.dtype)
     bias = g.Concat(g.expand(bias, (*rows, block.keys)), g.expand(sinks, (*rows, 1)), axis=3)
@@ -134,6 +175,8 @@ def repeating(block: Description) -> list[ir.Value]:
     """For heads that no operator within the opset takes as they are, the cache and the repeats stay outside."""
     need(not block.softcap and not block.sinks, "it has a soft cap or sinks")
     need_kernel(block.g.program, "ms.MultiHeadAttention", block.dtype)
+    uneven = facts.width(block.key) != facts.width(block.value) and (block.pasts or not block.is_merged)
+    need(block.heads != block.kv_heads or uneven, "its heads need no repeating")
     g, repeats = block.g, block.heads // block.kv_heads
     presents, repeated = block.presents(), []
     for x in presents:
@@ -142,6 +185,6 @@ def repeating(block: Description) -> list[ir.Value]:
         repeated.append(g.reshape(spread, (batch, block.heads, keys, size)))
     if facts.width(repeated[0]) != facts.width(repeated[1]):
         repeated = [side_by_side(g, x) for x in repeated]
-    (block.key, block.value), block.new_keys, cached, block.pasts = repeated, block.keys, bool(block.pasts), []
-    block.kv_heads = block.heads
-    return multi_head(block) + (presents if cached else [])
+    masks = (block.bias, block.key_mask)
+    plain = g.copy(block.node, block.query, *repeated, *masks, kv_heads=block.heads)
+    return block.lower(maker_of(plain)) + (presents if block.pasts else [])

@@ -14,8 +14,6 @@ from ...graph.heads import separated
 from ...graph.nodes import attribute, operands, optional, producer
 from ...readers.masks import band, floor_of, floored, is_right_padded
 
-INT32 = ir.DataType.INT32
-
 
 class Description:
     """The operands and attributes of one node, and its masks in the forms that operators take."""
@@ -40,6 +38,25 @@ class Description:
         self.keys = self.new_keys + (facts.shape(self.pasts[0])[2] if self.pasts else 0)
         self.size = facts.width(self.query) // self.heads
         self.on_cuda = g.program.target.on_gpu
+        self.right_padded = is_right_padded(g.program, self.key_mask)
+        if self.on_cuda and self.right_padded and self.pasts and (self.causal or self.queries == 1):
+            # No real token looks ahead to the padding, and nobody reads a generating model's outputs at padding.
+            self.key_mask, self.right_padded = None, False
+
+    @property
+    def has_lengths(self) -> bool:
+        """Whether the length of each sequence says all about the mask. Beside causality, lengths move the diagonal."""
+        return self.right_padded and self.bias is None and not self.causal and not self.pasts
+
+    @property
+    def is_unmasked(self) -> bool:
+        """Whether a causal flag is all that an operator needs to be told."""
+        return self.bias is None and self.key_mask is None and not self.window and self.flags_causal() == self.causal
+
+    @property
+    def is_merged(self) -> bool:
+        """Whether keys and values have their heads side by side, (B, L, G*H)."""
+        return facts.rank(self.key) == 3
 
     def flags_causal(self) -> bool:
         """Kernels agree on how queries and keys line up only when there are as many new keys as queries."""
@@ -60,28 +77,15 @@ class Description:
             bias = g.Where(seen, zero if bias is None else bias, g.constant(floor_of(self.dtype), self.dtype))
         return bias and g.expand(bias, (*facts.shape(bias)[:2], self.queries, self.keys))
 
-    def mask_and_bias(self) -> tuple[ir.Value | None, ir.Value | None]:
-        """The mask and the bias of Attention and MultiHeadAttention."""
-        g = self.g
-        # On CUDA a (B, T) mask rules out every fused kernel, and is wrong beside a bias past 1024 keys.
-        alone = self.bias is None and not self.window and not self.pasts
-        lengths = self.on_cuda and alone and is_right_padded(g.program, self.key_mask)
-        if self.key_mask is None or (self.on_cuda and not lengths):
-            return None, self.full_bias(padding=True, floor=self.guarded)
+    def key_bits(self, dtype: ir.DataType) -> ir.Value:
+        """The key mask as integers, from the model's own input where that holds the same."""
+        assert self.key_mask is not None
         source = producer(self.key_mask, "Cast")
-        is_input = source is not None and operands(source)[0] in g.program.bits
-        mask = g.cast(operands(source)[0] if source and is_input else self.key_mask, INT32)
-        return g.ReduceSum(mask, [1], keepdims=0) if lengths else mask, self.full_bias(
-            padding=False, floor=self.guarded
-        )
+        is_input = source is not None and operands(source)[0] in self.g.program.bits
+        return self.g.cast(operands(source)[0] if source and is_input else self.key_mask, dtype)
 
-    def settings(self, mask: ir.Value | None) -> dict[str, object]:
-        return {
-            "num_heads": self.heads,
-            "scale": self.scale,
-            "unidirectional": 1 if self.flags_causal() else None,
-            "mask_filter_value": None if mask is None else self.fill,
-        }
+    def lengths(self, dtype: ir.DataType) -> ir.Value:
+        return self.g.ReduceSum(self.key_bits(dtype), [1], keepdims=0)
 
     def zeroed(self, outputs: Sequence[ir.Value]) -> list[ir.Value]:
         """Zeros for queries that see nothing, as the original has them. Nobody reads those of a model with a cache."""

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ...graph import facts
 from ...graph.builder import Builder
-from ...graph.dims import terms_of
+from ...graph.dims import exact_quotient, terms_of
 from ...graph.nodes import Refusal
 from ...graph.rule import Replacement, RuleSet
-from .candidates import grouped, multi_head, projecting, repeating, standard, with_sink_key
+from .candidates import grouped, multi_head, projecting, repeating, standard, with_aligned_keys, with_sink_key
+from .cuda_kernels import HEAD_MULTIPLE
 from .description import Description
 
 rules = RuleSet()
@@ -35,19 +37,60 @@ def _is_long_and_unmasked(block: Description) -> bool:
     return unmasked and (is_image or block.g.sizes.at_most(_FLASH_QUERIES, block.queries))
 
 
+def _is_grouped_without_bias(block: Description) -> bool:
+    """On CUDA, GroupQueryAttention has the fastest kernels, and with a bias only the unfused one."""
+    has_bias = block.bias is not None or block.key_mask is not None
+    return not has_bias and bool(block.window or block.sinks or block.softcap or block.heads != block.kv_heads)
+
+
+def _must_be_fused_in_float32(block: Description) -> bool:
+    """In float32, only the standard operator has a fused kernel below 256 tokens."""
+    is_plain = block.is_unmasked or block.has_lengths
+    return block.g.program.right_padding and is_plain and block.dtype == ir.DataType.FLOAT
+
+
+def _must_be_fused_with_its_bias(block: Description) -> bool:
+    """A mask that lengths cannot express: causality beside padding, or a window. With a KV cache, aligning the keys
+    would copy the whole cache again at each step.
+    """
+    is_mask = block.bias is None or facts.shape(block.bias)[1] == 1
+    has_bias = not block.is_unmasked and not block.has_lengths
+    return (
+        block.g.program.right_padding and has_bias and is_mask and not block.pasts and block.size % HEAD_MULTIPLE == 0
+    )
+
+
+def _has_aligned_keys(block: Description) -> bool:
+    """Only the standard operator then takes the memory-efficient kernel for any number of queries."""
+    has_bias = not block.is_unmasked and not block.has_lengths
+    return has_bias and exact_quotient(block.keys, 4) is not None and exact_quotient(block.queries, 8) is None
+
+
+def _has_separated_lengths(block: Description) -> bool:
+    return block.has_lengths and not block.is_merged
+
+
 _SINK_KEY = Choice(with_sink_key, when=lambda block: block.sinks)
 _NATIVE_WINDOW = Choice(grouped, when=lambda block: block.window or block.sinks)
-_GENERAL = (
-    Choice(projecting),
-    Choice(multi_head),
-    Choice(grouped),
-    Choice(standard),
-    Choice(repeating, when=lambda block: not block.softcap),
-)
+_REPEATING = Choice(repeating, when=lambda block: not block.softcap)
 
 ORDERS = {
-    "cpu": (_NATIVE_WINDOW, _SINK_KEY, Choice(multi_head, when=_is_long_and_unmasked), *_GENERAL),
-    "cuda": (_NATIVE_WINDOW, _SINK_KEY, *_GENERAL),
+    "cpu": (
+        _NATIVE_WINDOW,
+        _SINK_KEY,
+        Choice(multi_head, when=_is_long_and_unmasked),
+        *map(Choice, (projecting, multi_head, grouped, standard)),
+        _REPEATING,
+    ),
+    "cuda": (
+        Choice(grouped, when=_is_grouped_without_bias),
+        _SINK_KEY,
+        Choice(with_aligned_keys, when=_must_be_fused_with_its_bias),
+        *(Choice(standard, when) for when in (_must_be_fused_in_float32, _has_aligned_keys, _has_separated_lengths)),
+        *map(Choice, (projecting, multi_head, standard, grouped)),
+        _REPEATING,
+        Choice(with_aligned_keys, when=lambda block: not block.softcap and not block.is_unmasked),
+    ),
     "onnx": (_SINK_KEY, Choice(standard)),
 }
 
@@ -59,12 +102,12 @@ def lower_attention(g: Builder, node: ir.Node) -> Replacement | None:
 
 
 def _lowered(g: Builder, node: ir.Node) -> list[ir.Value]:
-    """Raises the refusal of the last candidate, which is the most general."""
-    refusal = Refusal("no operator computes it")
+    """If all refuse, the reason is that of the standard operator, which is the most general."""
+    refusals = {}
     for candidate, when in ORDERS[g.program.target.provider]:
         if when(block := Description(g, node, partial(_lowered, g))):
             try:
                 return candidate(block)
             except Refusal as reason:
-                refusal = reason
-    raise refusal
+                refusals[candidate] = reason
+    raise refusals.get(with_sink_key) or refusals[standard]

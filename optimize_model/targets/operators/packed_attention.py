@@ -110,8 +110,14 @@ def _multi_head_shape(call: Call) -> Inferred:
 RECORDS = (
     Operator(name="ms.RemovePadding", cuda=F32_F16, shape=_removed_shape, expansion=remove_padding),
     Operator(name="ms.RestorePadding", cuda=F32_F16, shape=_restored_shape, expansion=restore_padding),
-    Operator(name="ms.PackedAttention", cuda=F32_F16, shape=projecting_shape, expansion=packed_attention),
     Operator(
-        name="ms.PackedMultiHeadAttention", cuda=F32_F16, shape=_multi_head_shape, expansion=packed_multi_head_attention
+        name="ms.PackedAttention", cuda=F32_F16, shape=projecting_shape, expansion=packed_attention, attention_bias=5
+    ),
+    Operator(
+        name="ms.PackedMultiHeadAttention",
+        cuda=F32_F16,
+        shape=_multi_head_shape,
+        expansion=packed_multi_head_attention,
+        attention_bias=6,
     ),
 )

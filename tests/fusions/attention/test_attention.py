@@ -310,7 +310,7 @@ def test_target_and_options_explain_themselves():
     assert "disabled" in refusal(block(), disable=["attention"])
     assert "opset 23" in refusal(block(), target="onnx", opset=20)
     body = "kt = Transpose<perm=[0,2,1]>(x); s = MatMul(x, kt); p = Softmax<axis=-1>(s); y = MatMul(p, x)"
-    assert "no MultiHeadAttention kernel for double" in refusal(graph("double[B,S,8] x", body))
+    assert "no Attention kernel for double" in refusal(graph("double[B,S,8] x", body))
 
 
 def test_a_router_is_no_attention_block():

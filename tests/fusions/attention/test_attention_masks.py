@@ -158,7 +158,7 @@ def test_cuda_takes_lengths_only_on_a_promise():
     assert form(fused(model, target="cuda")) == {"bias"}
     feeds = feeds_for(model, {"B": 2, "S": 3}) | {"attention_mask": np.array([[1, 1, 1], [1, 0, 0]])}
     result = fused(model, target="cuda", assume_right_padding=True, feeds=[feeds])
-    assert (form(result), result.ops["ReduceSum"]) == ({"mask"}, 1)
+    assert (form(result), len(result.inputs("Attention")), result.ops["ReduceSum"]) == (set(), 7, 1)
     inverted = block(REAL + "pad = Not(real);" + hiding("pad"), inputs=MASKED, operands=PROJECTED)
     assert form(fused(inverted, target="cuda", assume_right_padding=True, feeds=[feeds])) == {"bias"}
 

@@ -89,7 +89,10 @@ def test_packing_needs_the_promise_of_right_padding():
 
 @pytest.mark.parametrize(("float16", "operator"), [(False, "Attention"), (True, "GroupQueryAttention")])
 def test_grouped_attention_needs_half_precision(float16, operator):
-    assert verified(EXPORTS / "llama-optimum-sdpa-op18.onnx", float16=float16).ops[operator] == 2
+    assert (
+        verified(EXPORTS / "llama-optimum-sdpa-op18.onnx", float16=float16, assume_right_padding=True).ops[operator]
+        == 2
+    )
 
 
 def test_a_query_that_sees_nothing_gets_zeros_as_before():

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,59 +32,77 @@ def best_attempt(
     job: Job, model: ir.Model, destination: Path | None, external_data: bool | str, verify: bool
 ) -> Iterator[Attempt]:
     """The last attempt, with its model under a hidden name. Consumes `model`."""
-    reference = None
+    judge = _Judge(job, destination)
     while True:
         rewritten = job.rewrite(model)
         job.progress("writing")
         with stage(rewritten.model, destination, external_data=external_data) as staged:
-            outcome: Verification | Plan = SKIPPED
-            if verify:
-                job.progress("verifying")
-                reference = reference or _record(job)
-                outcome = _judge(job, rewritten, staged.path, reference, destination)
+            outcome = judge(job, rewritten, staged.path) if verify else SKIPPED
             if isinstance(outcome, Verification):
                 yield Attempt(rewritten, staged, outcome)
                 return
         job, model = replace(job, plan=outcome), load_model(job.source)
 
 
-def _record(job: Job) -> Reference:
-    comparison = tradeoffs.comparison(job.options, job.target)
-    return Reference.record(job.source, job.signature, comparison, user_inputs=job.samples, target=job.target)
+class _Judge:
+    """Gives the final verdict on a candidate, or the plan for a better one. The original is run only once."""
 
+    def __init__(self, job: Job, destination: Path | None) -> None:
+        self._first_job, self._destination = job, destination
 
-def _judge(
-    job: Job, rewritten: Rewritten, candidate: Path, reference: Reference, destination: Path | None
-) -> Verification | Plan:
-    """The final verdict on a candidate, or the plan for a better one."""
-    if job.options.quantize:
-        return _judge_quantized(job, candidate, reference, destination)
-    verdict = reference.check(candidate)
-    if _needs_more_float32(job, verdict):
-        return replace(job.plan, float32_groups=job.plan.float32_groups + 1)
-    if verdict.status != "failed":
+    @cached_property
+    def _reference(self) -> Reference:
+        job = self._first_job
+        comparison = tradeoffs.comparison(job.options, job.target)
+        return Reference.record(job.source, job.signature, comparison, user_inputs=job.samples, target=job.target)
+
+    @cached_property
+    def _on_own_text(self) -> Reference | None:
+        self._first_job.progress("generating text to verify on")
+        return self._reference.on_own_text()
+
+    def __call__(self, job: Job, rewritten: Rewritten, candidate: Path) -> Verification | Plan:
+        job.progress("verifying")
+        if job.options.quantize:
+            return self._quantized(job, candidate)
+        reference = self._reference
+        verdict = reference.check(candidate)
+        if _float16_costs_much(job, verdict) and self._on_own_text:
+            random = f"on random tokens and KV caches, float16 differs by {verdict.largest_difference:.1e} or more"
+            verdict = (reference := self._on_own_text).check(candidate)
+            if verdict.status == "passed":
+                verdict = replace(verdict, reason=f"compared on text that the original generated; {random}")
+        if _float16_costs_much(job, verdict) and job.plan.float32_groups < len(SENSITIVE):
+            return replace(job.plan, float32_groups=job.plan.float32_groups + 1)
+        return self._explained(job, rewritten, verdict, reference)
+
+    def _quantized(self, job: Job, candidate: Path) -> Verification | Plan:
+        """The noise of int8 would hide a faulty fusion, so the same rewrites are first checked in full precision."""
+        exact = replace(job, options=replace(job.options, quantize=None, float16=False, float16_io=False))
+        rewritten = exact.rewrite_again()
+        strict = replace(self._reference, comparison=tradeoffs.comparison(exact.options, job.target))
+        with stage(rewritten.model, self._destination) as staged:
+            if (verdict := strict.check(staged.path)).status == "failed":
+                return self._explained(exact, rewritten, verdict, strict)
+        if (verdict := self._reference.check(candidate)).status == "failed":
+            return replace(
+                verdict, reason=f"{verdict.reason}; in full precision it is right, so try without --quantize"
+            )
         return verdict
-    job.progress("looking for the rewrite that breaks the model")
-    return replace(verdict, reason=f"{verdict.reason}; {explain_failure(job, rewritten.steps, reference, destination)}")
+
+    def _explained(
+        self, job: Job, rewritten: Rewritten, verdict: Verification, reference: Reference
+    ) -> Verification | Plan:
+        if verdict.status != "failed":
+            return verdict
+        job.progress("looking for the rewrite that breaks the model")
+        return replace(
+            verdict, reason=f"{verdict.reason}; {explain_failure(job, rewritten.steps, reference, self._destination)}"
+        )
 
 
-def _judge_quantized(job: Job, candidate: Path, reference: Reference, destination: Path | None) -> Verification | Plan:
-    """The noise of int8 would hide a faulty fusion, so the same rewrites are first checked in full precision."""
-    exact = replace(job, options=replace(job.options, quantize=None, float16=False, float16_io=False))
-    rewritten = exact.rewrite_again()
-    strict = replace(reference, comparison=tradeoffs.comparison(exact.options, job.target))
-    with stage(rewritten.model, destination) as staged:
-        outcome = _judge(exact, rewritten, staged.path, strict, destination)
-    if isinstance(outcome, Plan) or outcome.status == "failed":
-        return outcome
-    if (verdict := reference.check(candidate)).status == "failed":
-        return replace(verdict, reason=f"{verdict.reason}; in full precision it is right, so try without --quantize")
-    return verdict
-
-
-def _needs_more_float32(job: Job, verdict: Verification) -> bool:
+def _float16_costs_much(job: Job, verdict: Verification) -> bool:
     """Whether float16 alone cost most of its tolerance: other inputs may cost more."""
     tolerance = tradeoffs.comparison(FusionOptions(float16=True)).tolerance or 0
-    if tradeoffs.comparison(job.options).tolerance != tolerance or job.plan.float32_groups == len(SENSITIVE):
-        return False
-    return (verdict.largest_difference or 0) > tolerance * 2 / 3
+    is_widest = tradeoffs.comparison(job.options).tolerance == tolerance
+    return is_widest and (verdict.largest_difference or 0) > tolerance * 2 / 3

@@ -35,6 +35,8 @@ def _sources(value: ir.Value) -> list[int]:
     name = "" if node is None else op(node)
     if node is not None and name == "Concat":
         return list(range(len(node.inputs)))
+    if node is not None and name == "Pad" and optional(node, 2) is not None:
+        return [0, 2]
     return [0] if name in _PICKS else [1, 2] if name == "Where" else [0, 1] if name == "Add" else []
 
 

@@ -26,6 +26,7 @@ class Sample:
     feeds: Feeds
     fed_back: dict[str, str] = field(default_factory=dict)
     """The inputs that take an output of the same model's previous run, in place of their value in `feeds`."""
+    from_user: bool = False
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def run_user_sample(path: Path, arrays: Feeds, original: Session) -> tuple[Sampl
         wanted = original.element_type(name)
         if wanted is not None and not _suits(array.dtype, wanted):
             raise InputError(f"{path}: {name!r} is {array.dtype}, but the model takes {wanted}")
-    sample = Sample(f"the inputs in {Path(path).name}", original.cast(arrays))
+    sample = Sample(f"the inputs in {Path(path).name}", original.cast(arrays), from_user=True)
     try:
         return sample, original.run(sample.feeds)
     except Refused as refusal:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from ..models.signature import Signature
+from ..runtime.own_text import can_write_text, with_own_text
 from ..runtime.samples import Sample
 from ..runtime.sampling import Run, accepted_runs
 from ..runtime.session import Outputs, Refused, RuntimeMissing, Session
@@ -77,6 +78,22 @@ class Reference:
             generated, own = _mark_random(session, generated), _mark_random(session, own)
         interface = Interface(session.inputs, session.outputs)
         return cls(original, signature, comparison, target, generated + own, obstacle, interface, layouts)
+
+    def on_own_text(self) -> Self | None:
+        """The same check on text that the original writes itself; None for a model that writes none."""
+        if not can_write_text(self.signature) or self.signature.random or not self.runs:
+            return None
+        generated = [sample for sample, _ in self.runs if not sample.from_user]
+        runs = [run for run in self.runs if run[0].from_user]
+        try:
+            session = Session(self.original, self.target)
+            for sample, outcome in session.replay(with_own_text(session, self.signature, generated)):
+                if isinstance(outcome, Refused):
+                    return None
+                runs.append((sample, outcome))
+        except Refused:
+            return None
+        return replace(self, runs=runs, _noise={})
 
     @property
     def _tolerance(self) -> float:

@@ -31,6 +31,7 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
     if merged and (g.program.target.standard_only or softcap or heads != kv_heads or uneven_cache or gpu_bias):
         return None  # as we would write it
     stays_standard = g.program.target.standard_only or (not merged and _is_grouped_across(node))
+    stays_standard |= gpu_bias and producer(node.inputs[1], "Pad") is not None
     if stays_standard and not any(producer(x, *LAYOUT, "Expand", "Concat") for x in node.inputs[1:3]):
         return None  # keys and values that come separated leave nothing to gain
     known = {"q_num_heads", "kv_num_heads", "softcap", "scale", "is_causal", "qk_matmul_output_mode"}

@@ -37,7 +37,8 @@ def plan(program: Program) -> None:
 def _removal(g: Builder, packing: Packing, x: ir.Value) -> ir.Node:
     """The model's one RemovePadding, made for `x` if there is none yet. Each would make the host wait for the GPU."""
     need(is_right_padded(g.program, packing.mask), "the mask is computed, so its padding may lie anywhere")
-    lengths = g.ReduceSum(g.cast(packing.mask, ir.DataType.INT32), [1], keepdims=0)
+    counts = g.ReduceSum(g.cast(packing.mask, ir.DataType.INT32), [1], keepdims=0)
+    lengths = g.Max(counts, g.scalar(1, counts))  # a batch without a real token would be a launch of no threads
     if not any(op(reader) == "ms.RemovePadding" for reader in lengths.consumers()):
         need_kernel(g.program, "ms.RemovePadding", facts.dtype(x))
         g.multi("ms.RemovePadding", 4, x, lengths)

@@ -12,7 +12,7 @@ from ...graph.heads import separated, side_by_side
 from ...graph.nodes import Refusal, is_private, maker_of, need, optional, producer
 from ...graph.opsets import LENGTHS_OPSET
 from ...readers.linear import joined_biases, joined_projection, without_bias
-from ...readers.masks import floor_of
+from ...readers.masks import floor_of, floored
 from ..kernels import need_kernel
 from ..operators.record import INT32
 from .cuda_kernels import HEAD_MULTIPLE
@@ -148,9 +148,9 @@ def with_aligned_keys(block: Description) -> list[ir.Value]:
         pads[axis] = extra
         return g.Pad(x, g.shape_tensor(pads), g.constant(fill, block.dtype) if fill else None)
 
-    whole = _whole_bias(block)
-    # Below every other fill, so that a query that sees nothing still averages the real values alone.
-    bias = padded(g.expand(whole, (*facts.shape(whole)[:2], block.queries, block.keys)), -1, 2 * floor_of(block.dtype))
+    # The new keys get the lowest fill, so that a query that sees nothing still averages the real values alone.
+    whole = floored(g, _whole_bias(block), floor_of(block.dtype) / 2)
+    bias = padded(g.expand(whole, (*facts.shape(whole)[:2], block.queries, block.keys)), -1, floor_of(block.dtype))
     presents = block.presents() if block.pasts else []
     keys_and_values = [padded(x, -2) for x in presents or (block.key, block.value)]
     need(facts.shape(bias)[-1] == block.keys + extra, "its number of keys cannot be computed")

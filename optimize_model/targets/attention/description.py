@@ -14,6 +14,8 @@ from ...graph.heads import separated
 from ...graph.nodes import attribute, operands, optional, producer
 from ...readers.masks import band, floor_of, floored, is_right_padded
 
+_INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+
 
 class Description:
     """The operands and attributes of one node, and its masks in the forms that operators take."""
@@ -70,19 +72,29 @@ class Description:
         if bias is not None and (floor or self.on_cuda):
             bias = floored(g, bias, floor_of(self.dtype))
         if padding and self.key_mask is not None:
-            hiding = g.Where(g.Unsqueeze(self.key_mask, [1, 2]), zero, g.constant(self.fill, self.dtype))
+            hiding = self._padding_bias(self.key_mask)
             bias = hiding if bias is None else g.Add(bias, hiding)
         if self.causal and (not (flagged and self.flags_causal()) or (self.window and not windowed)):
             seen = g.Unsqueeze(band(g, self.queries, self.keys, self.keys - self.queries, self.window), [0, 1])
             bias = g.Where(seen, zero if bias is None else bias, g.constant(floor_of(self.dtype), self.dtype))
         return bias and g.expand(bias, (*facts.shape(bias)[:2], self.queries, self.keys))
 
+    def _padding_bias(self, key_mask: ir.Value) -> ir.Value:
+        """(B, 1, 1, T). On CUDA, looking the input's 0 or 1 up is one kernel launch, and a Cast and a Where are two."""
+        g = self.g
+        if self.on_cuda and (given := self._mask_input()) is not None and facts.dtype(given) in _INDEX_TYPES:
+            return g.Gather(g.constant([self.fill, 0], self.dtype), g.Unsqueeze(given, [1, 2]))
+        return g.Where(g.Unsqueeze(key_mask, [1, 2]), g.constant(0, self.dtype), g.constant(self.fill, self.dtype))
+
+    def _mask_input(self) -> ir.Value | None:
+        """The model's own input, if the key mask is only that."""
+        source = producer(self.key_mask, "Cast")
+        return operands(source)[0] if source is not None and operands(source)[0] in self.g.program.bits else None
+
     def key_bits(self, dtype: ir.DataType) -> ir.Value:
         """The key mask as integers, from the model's own input where that holds the same."""
         assert self.key_mask is not None
-        source = producer(self.key_mask, "Cast")
-        is_input = source is not None and operands(source)[0] in self.g.program.bits
-        return self.g.cast(operands(source)[0] if source and is_input else self.key_mask, dtype)
+        return self.g.cast(self._mask_input() or self.key_mask, dtype)
 
     def lengths(self, dtype: ir.DataType) -> ir.Value:
         return self.g.ReduceSum(self.key_bits(dtype), [1], keepdims=0)

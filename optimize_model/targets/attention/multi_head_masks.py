@@ -66,4 +66,5 @@ def _lengths_and_offsets(block: Description) -> ir.Value:
     def starts(length: Dim) -> ir.Value:
         return g.Range(g.constant(0), g.size_scalar((block.batch + 1) * length), g.size_scalar(length))
 
-    return g.cast(g.Concat(block.lengths(ir.DataType.INT64), starts(block.queries), starts(block.keys), axis=0), INT32)
+    lengths = g.Max(block.lengths(ir.DataType.INT64), g.constant(1))  # with no key, the kernel writes no output
+    return g.cast(g.Concat(lengths, starts(block.queries), starts(block.keys), axis=0), INT32)

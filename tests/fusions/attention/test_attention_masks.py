@@ -160,7 +160,8 @@ def test_cuda_takes_lengths_only_on_a_promise():
     result = fused(model, target="cuda", assume_right_padding=True, feeds=[feeds])
     assert (form(result), len(result.inputs("Attention")), result.ops["ReduceSum"]) == (set(), 7, 1)
     inverted = block(REAL + "pad = Not(real);" + hiding("pad"), inputs=MASKED, operands=PROJECTED)
-    assert form(fused(inverted, target="cuda", assume_right_padding=True, feeds=[feeds])) == {"bias"}
+    result = fused(inverted, target="cuda", assume_right_padding=True, feeds=[feeds])
+    assert (len(result.inputs("Attention")), result.ops["ReduceSum"]) == (4, 0)
 
 
 WINDOW = (

@@ -19,14 +19,19 @@ def contents(folder: Path, output: Path | None) -> tuple[list[Path], list[Path]]
     models = [file for file in files if file.suffix.lower() == ".onnx"]
     if not models:
         raise InputError(f"there is no .onnx file below {str(folder)!r}; export with `optimum-cli export onnx` first")
-    weights: set[Path] = set()
-    for model in models:
-        with contextlib.suppress(InputError):  # reported when that model is optimized
-            weights.update(side_files(model))
+    weights = weights_of(models)
     # By name too: the side file of an unreadable model must not replace that of its old output.
     stems = tuple(f"{model}{ending}" for model in models for ending in ("_data", ".data"))
     others = [file for file in files if file not in models and file not in weights and not str(file).startswith(stems)]
     return [file.relative_to(folder) for file in models], [file.relative_to(folder) for file in others]
+
+
+def weights_of(models: list[Path]) -> set[Path]:
+    weights: set[Path] = set()
+    for model in models:
+        with contextlib.suppress(InputError):  # reported when that model is optimized
+            weights.update(side_files(model))
+    return weights
 
 
 def _walk(folder: Path, excluded: set[str]) -> Iterator[Path]:

@@ -41,7 +41,7 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
     "model_type",
     metavar="TYPE",
     default="auto",
-    help="auto (the default), bert, bart, gpt, vae, or a name such as llama, t5 or vit.",
+    help="auto (the default), bert, bart, gpt, vae, speech, or a name such as llama, t5 or vit.",
 )
 @click.option(
     "--target",
@@ -74,7 +74,13 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 @_switch("--gemm-fast-gelu", help="Write GemmFastGelu, which has no CPU or CUDA kernel.")
 @click.option("--no-verify", "verify", flag_value=False, default=True, help="Do not compare the result with INPUT.")
 @click.option("--sample-inputs", metavar="FILE.npz", type=path, help="Also compare on your own inputs.")
-@_switch("--benchmark", help="Time the model before and after.")
+@_switch("--strict", help="Write nothing if a rewrite proves wrong or crashes, in place of leaving it out.")
+@_switch("--benchmark", help="Time the model before and after, and show where the time goes.")
+@click.option("--threads", metavar="N", type=click.IntRange(1), help="Threads for --benchmark; all cores by default.")
+@click.option("--batch", metavar="N", type=click.IntRange(1), help="Batch size for --benchmark; 1 by default.")
+@click.option(
+    "--length", metavar="N", type=click.IntRange(1), help="Tokens, KV cache length or audio samples for --benchmark."
+)
 @_switch("--require-fused", help="Write nothing unless the model is fully optimized.")
 @_switch("--dry-run", help="Do everything but write the model. OUTPUT may be left out.")
 @_switch("--external-data", help="Put the weights in a side file, as is done above 2 GB.")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +17,8 @@ from rich.text import Text
 from .report import Entry
 
 _BLOCKS_SHOWN = 8
+_OPERATORS_SHOWN = 6
+_LOG_SECONDS = 15
 
 
 class _Console(Console):
@@ -39,9 +43,19 @@ class Display:
 
     @contextlib.contextmanager
     def progress(self) -> Iterator[Callable[[str], object]]:
-        """A spinner with the title of the current step, on a terminal only."""
-        spinner = self._err.status("")
-        with spinner if self._err.is_interactive and not self._quiet else contextlib.nullcontext():
+        """On a terminal, a spinner with the title of the current step. In a log, a line now and then."""
+        logged = time.monotonic()
+
+        def log(title: str) -> None:
+            nonlocal logged
+            if not self._quiet and time.monotonic() - logged > _LOG_SECONDS:
+                logged = time.monotonic()
+                self._line("progress", title, "dim", self._err)
+
+        if self._quiet or not self._err.is_interactive:
+            yield log
+            return
+        with self._err.status("") as spinner:
             yield lambda title: spinner.update(self._text(title))
 
     def warning(self, message: str) -> None:
@@ -108,8 +122,19 @@ class Display:
             self._line("note", note)
         self._verification(result["verification"])
         if timing := result["timing"]:
-            times = f"{timing['before_ms']:.3g} ms before, {timing['after_ms']:.3g} ms after"
-            self._line("speed", f"{timing['ratio']:.2f}x ({times}; {timing['workload']})")
+            self._timing(timing)
+
+    def _timing(self, timing: dict[str, Any]) -> None:
+        times = f"{_milliseconds(timing['before_ms'])} before, {_milliseconds(timing['after_ms'])} after"
+        low, high = timing["ratio_quartiles"]
+        self._line(
+            "speed",
+            f"{timing['ratio']:.2f}x ({times}; half of {timing['rounds']} rounds gave {low:.2f}x to {high:.2f}x)",
+        )
+        self._line("  workload", f"{timing['workload']}; {timing['threads']} thread{'s' * (timing['threads'] > 1)}")
+        for side in ("before", "after"):
+            shares = list(timing[f"{side}_by_operator"].items())[: None if self._verbose else _OPERATORS_SHOWN]
+            self._line(f"  time {side}", ", ".join(f"{name} {share:.0%}" for name, share in shares) or "no node ran")
 
     def _kernels(self, kernels: list[dict[str, Any]]) -> None:
         nodes: dict[tuple[str, str], list[str]] = {}
@@ -121,7 +146,7 @@ class Display:
 
     def _verification(self, check: dict[str, Any]) -> None:
         if check["status"] == "passed":
-            difference = f"largest difference {check['largest_difference']:.1e}"
+            difference = f"largest difference {check['largest_difference']:.1e} of an output's largest magnitude,"
             label = "verified" if check["on_target"] else "verified on the CPU only"
             self._line(label, f"{difference} over {check['samples']} samples, on {check['where']}", "green")
             if check["reason"]:
@@ -137,3 +162,8 @@ class Display:
         visible = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in words)
         encoding = self._out.encoding
         return Text(visible.encode(encoding, "backslashreplace").decode(encoding), style)
+
+
+def _milliseconds(value: float) -> str:
+    """Four digits, so that the two times give the ratio that stands beside them."""
+    return f"{value:,.{max(3 - math.floor(math.log10(value)), 0)}f} ms"

@@ -98,13 +98,14 @@ def translate(flags: dict[str, Any]) -> list[str]:
     flags |= {ours: given[name] for name, (ours, _) in _RENAMED.items() if name in given}
     flags["make_parents"] = "output" in given
     flags["disable"] += tuple(rules for name, rules in _DISABLING.items() if name in given)
-    notices = [f"--{name} does nothing here: {reason}" for name, reason in _IDLE.items() if name in given]
+    notices = [f"--{name} does nothing here: {reason}; leave it out" for name, reason in _IDLE.items() if name in given]
     if "use_external_data_format" in given:
         flags["external_data"] = ".data"  # scripts go on to copy the side file by this name
     if "only_onnxruntime" in given:
         flags["disable"] += tuple(_DISABLING.values())
         notices.append(
-            "--only_onnxruntime turns the fusions off; the graph is simplified by our rules, not the runtime's"
+            "--only_onnxruntime turns the fusions off; "
+            "the graph is simplified by our rules, not the runtime's; leave it out to fuse"
         )
     if "use_mask_index" in given and not given.keys() & {"use_raw_attention_mask", "no_attention_mask"}:
         flags["assume_right_padding"] = True
@@ -114,9 +115,11 @@ def translate(flags: dict[str, Any]) -> list[str]:
         is_foreign = provider in ("dml", "migraphx", "tensorrt")
         flags["target"] = "onnx" if is_foreign else "cuda"
         if is_foreign:
-            notices.append(f"--provider {provider} means --target onnx here: standard operators only")
+            notices.append(
+                f"--provider {provider} means --target onnx here: standard operators only; pass that instead"
+            )
         elif "convert_to_packing_mode" in given:  # CUDA's packed kernels, which they write too, take nothing else
             flags["assume_right_padding"] = True
     elif "provider" in given:
-        notices.append("--provider does nothing without --use_gpu")
+        notices.append("--provider does nothing without --use_gpu; pass --target instead")
     return notices

@@ -17,6 +17,7 @@ from ..version import __version__
 SCHEMA = 1
 """Rises when a field is removed or changes its meaning."""
 
+_OPENING = b'{\n  "schema": 1,\n  "version": '
 Entry = dict[str, Any]
 
 
@@ -58,6 +59,16 @@ def to_json(entries: list[Entry], arguments: dict[str, Any], exit_status: int) -
     return json.dumps(report | {"models": entries}, indent=2, default=str).encode() + b"\n"
 
 
+def is_report(path: Path) -> bool:
+    try:
+        if not path.is_file():  # opening a pipe would wait
+            return False
+        with path.open("rb") as file:
+            return file.read(len(_OPENING)) == _OPENING
+    except OSError:
+        return False
+
+
 def _entry(source: Path, output: Path | None, result: Result | None) -> Entry:
     paths = {"input": str(source), "output": output and str(output)}
     return paths | {"written": False, "exit_status": 0, "error": None, "result": result and _result(result)}
@@ -77,7 +88,9 @@ def _result(result: Result) -> dict[str, Any]:
         },
         "before": _statistics(result.before),
         "after": _statistics(result.after),
-        "verification": dataclasses.asdict(result.verification),
+        "verification": {
+            name: value for name, value in dataclasses.asdict(result.verification).items() if name != "numbers_differ"
+        },
         "timing": result.timing and dataclasses.asdict(result.timing),
         "changes": result.changes,
         "notes": result.notes,

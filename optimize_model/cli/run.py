@@ -10,9 +10,9 @@ from typing import Any
 from ..bundles import folders
 from ..errors import OptimizeError, OptionError
 from ..pipeline.job import check_choices
-from ..storage import check_writable, copy_atomically, make_folder, write_atomically
+from ..storage import check_writable, copy_atomically, entry, is_among, make_folder, write_atomically
 from .display import Display
-from .report import Entry, attempt, explained, to_json
+from .report import Entry, attempt, explained, is_report, to_json
 from .workers import Stopped, attempt_all, signals_as_exceptions
 
 
@@ -39,10 +39,11 @@ def run(
             models, others = folders.contents(source, output) if is_folder else ([], [])
             if arguments["sample_inputs"] and len(models) > 1:
                 raise OptionError("--sample-inputs suits one model, and the folder has several; optimize them singly")
+            _check_overwrites(source, output, report, models, others, arguments)
             if output and not arguments["dry_run"] and (is_folder or make_parents):
                 make_folder(output if is_folder else output.parent)
             if report:
-                _check_report(report, source, output, arguments["sample_inputs"])
+                check_writable(report)
             if is_folder:
                 entries, statuses = _run_folder(source, output, models, others, arguments, jobs, display)
             else:
@@ -63,10 +64,39 @@ def run(
         return stop.exit_status
 
 
-def _check_report(report: Path, *files: Path | None) -> None:
-    if report.suffix.lower() == ".onnx" or os.path.realpath(report) in [os.path.realpath(f) for f in files if f]:
-        raise OptionError(f"--report would overwrite {str(report)!r}; give it a .json file of its own")
-    check_writable(report)
+def _check_overwrites(
+    source: Path,
+    output: Path | None,
+    report: Path | None,
+    models: list[Path],
+    others: list[Path],
+    arguments: dict[str, Any],
+) -> None:
+    """Every path that will be written, against every file that is read. A model may replace itself."""
+    inputs = [source / name for name in models] or [source]
+    read = [*inputs, *folders.weights_of(inputs), *filter(None, [arguments["sample_inputs"]])]
+    written = [output / name for name in (*models, *others)] if output and models else [output] if output else []
+    if report:
+        # The report of an earlier run may lie among the files, and is then replaced.
+        beside = [path for name in others if not is_report(path := source / name)]
+        copies = [output / path.relative_to(source) for path in beside] if output else []
+        outputs = [output / name for name in models] if output and models else written
+        sides = [path.with_name(path.name + ending) for path in outputs for ending in ("_data", ".data") if path.name]
+        if report.suffix.lower() == ".onnx" or is_among(
+            report, [*read, *beside, *copies, *outputs, *sides, *folders.weights_of(outputs)]
+        ):
+            raise OptionError(f"--report would overwrite {str(report)!r}; give it a .json file of its own")
+    if output and models and not arguments["dry_run"] and os.path.realpath(output) != os.path.realpath(source):
+        # Links are replaced, not followed, so only a name in the same folder is the same file.
+        needed = {
+            *map(entry, [*read, *(source / name for name in others)]),
+            *(Path(os.path.realpath(path)) for path in read),
+        }
+        for path in written:
+            if entry(path) in needed:
+                raise OptionError(
+                    f"the output would overwrite {str(path)!r}, which is part of the input; choose another folder"
+                )
 
 
 def _run_folder(

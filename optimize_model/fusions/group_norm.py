@@ -11,7 +11,7 @@ from ..graph.dims import Shape
 from ..graph.nodes import attribute, both_orders, need, op, operands, private_producer, producer
 from ..graph.ops import RESHAPES
 from ..graph.rule import Replacement, RuleSet
-from ..readers.operands import aligned
+from ..readers.operands import aligned, need_in_range
 
 rules = RuleSet()
 
@@ -63,6 +63,8 @@ def _absorb(g: Builder, node: ir.Node) -> ir.Value | None:
         if dims[:2] != facts.shape(x)[:2] or len(spread) != len(dims) or {spread[0], *spread[2:]} != {1}:
             continue
         (gamma, beta), term = map(facts.array, affine), facts.array(other).astype(np.float32).ravel()
+        if op(node) == "Mul":
+            need_in_range(gamma, term, ir.DataType.FLOAT)
         gamma, beta = (gamma * term, beta * term) if op(node) == "Mul" else (gamma, beta + term)
         return g.reshape(g.copy(norm, x, gamma, beta), dims)
     return None

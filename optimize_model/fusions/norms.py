@@ -28,7 +28,7 @@ from ..graph.ops import NORMS, RESHAPES
 from ..graph.rule import Replacement, RuleSet
 from ..readers.algebra import agree, mentions, polynomial, power_of, times_term, upstream
 from ..readers.moments import Spread, is_mean, kept_shape, mean_square, of_centred, read_spreads
-from ..readers.operands import is_single, unexpanded, uniform
+from ..readers.operands import is_single, need_product_in_range, unexpanded, uniform
 from ..targets.kernels import has_kernel, need_kernel
 
 rules = RuleSet()
@@ -138,6 +138,8 @@ def absorb_affine(g: Builder, node: ir.Node) -> Replacement | None:
         need(facts.dtype(scale) == facts.dtype(weight), "the scale has another type")
         if facts.dtype(weight) in facts.HALF_TYPES and uniform(scale) != 1:
             return None  # the product of two weights may not fit
+        for part in filter(None, (scale, shift)):
+            need_product_in_range(part, weight)
         replaces = uniform(scale) == 1 and facts.shape(scale) == facts.shape(weight)
         return g.copy(norm, x, weight if replaces else g.Mul(scale, weight), shift and g.Mul(shift, weight))
     return None

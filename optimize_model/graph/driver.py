@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
+from ..errors import OptimizeError
 from ..storage import subgraphs
 from .builder import Builder
 from .dims import Atom
@@ -133,10 +134,19 @@ class _Driver:
         except Refusal as refusal:
             REFUSAL.set(node, str(refusal))
             replacement = None
-        except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-            if self.program.strict:
+        except Exception as error:
+            if self.program.strict or isinstance(error, MemoryError | OSError | OptimizeError):
                 raise
-            replacement = None  # a malformed node costs this rewrite
+            message = " ".join(str(error).split())[:120]
+            self.program.crashes.setdefault(rule.name, (describe(node), f"{type(error).__name__}: {message}"))
+            replacement = None
+        if (
+            replacement is not None
+            and self.program.left_out
+            and Step(rule.name, describe(node)) in self.program.left_out
+        ):
+            REFUSAL.set(node, f"the rewrite {rule.name} changed the results here")
+            replacement = None
         new = None if replacement is None else self._replace(g, node, replacement)
         if new is None:
             g.discard()

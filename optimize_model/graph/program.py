@@ -8,10 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx.version_converter
 import onnx_ir as ir
 
-from ..errors import InputError
 from ..storage import subgraphs
 from . import opsets
 from .constants import Constants
@@ -40,22 +38,19 @@ class Program:
     right_padding: bool = False  # the user promises that each mask is ones followed by zeros
     mask_inputs: frozenset[str] = frozenset()  # inputs that hold only 0 and 1
     disabled: frozenset[str] = frozenset()  # names of rules
+    left_out: frozenset[Step] = frozenset()  # rewrites that proved wrong
+    split_names: frozenset[str] = frozenset()  # dimension names that do not mean one size
     step_limit: int | None = None  # optional rewrites stop after this many, so that a faulty one can be found
     # A rule that crashes or never settles is an error, not a lost rewrite. The test suite sets the variable.
     strict: bool = field(default_factory=lambda: bool(os.environ.get("OPTIMIZE_MODEL_STRICT_DRIVER")))
+    loads_on_cpu: bool = False  # as far as the types of its plain operators go
     local_constants: bool = False  # each body gets its own copy of the small constants that it reads
     steps: list[Step] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # lines for the report
+    crashes: dict[str, tuple[str, str]] = field(default_factory=dict)  # by rule: the first node, and the exception
     unfused: list[tuple[str, str]] = field(default_factory=list)  # the node of each attention block left, and why
 
     def __post_init__(self) -> None:
-        if self.model.opset_imports.get("") == 8 and self.has("Scan"):
-            # That Scan has a batch axis, which ONNX's converter drops from the model's inputs.
-            self.notes.append("left as it is: the Scan of opset 8 has no equal in later opsets")
-            self.step_limit = 0
-        elif self.model.opset_imports.get("", opsets.OLDEST) < opsets.OLDEST:
-            self.notes.append(f"opset raised from {self.model.opset_imports['']} to {opsets.OLDEST}, the oldest read")
-            self.model = _converted(self.model)
         self.opset: int = self.model.opset_imports.get("", opsets.OLDEST)
         self.ceiling = opsets.ceiling(self.graph.all_nodes(), self.opset)  # the output's opset may rise to this
         self.constants = Constants()
@@ -112,7 +107,7 @@ class Program:
         if isinstance(declared, int) and declared >= 0:
             return declared
         name = None if isinstance(declared, int) else declared.value
-        if not name or not re.search(r"[^\W\d]", name):  # "?" and "-1" name nothing
+        if not name or name in self.split_names or not re.search(r"[^\W\d]", name):  # "?" and "-1" name nothing
             return Atom("input").dim
         # "past + length" is believed. "past + 1" is not: exporters write it on masks of any length.
         parts = [part.strip() for part in name.split("+")]
@@ -153,22 +148,3 @@ def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
         if (number := attribute(node, name, attribute(node, name + "s"))) is not None:
             return ir.tensor(np.array(number, dtype))
     return attribute(node, "value")
-
-
-def _converted(model: ir.Model) -> ir.Model:
-    try:
-        converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), opsets.OLDEST))
-    except (
-        RuntimeError,
-        ValueError,
-        onnx.shape_inference.InferenceError,
-        onnx.version_converter.ConvertError,
-    ) as error:
-        raise InputError(
-            f"the model has opset {model.opset_imports['']} and ONNX cannot convert it to {opsets.OLDEST}; "
-            "export it again with a newer opset"
-        ) from error
-    for old, new in zip(model.graph.outputs, converted.graph.outputs):
-        new.shape = old.shape  # the converter writes inferred sizes over the declared ones
-    converted.metadata_props.update(model.metadata_props)
-    return converted

@@ -39,25 +39,33 @@ GPT = Handler(
 )
 # Some autoencoders are convolutions only.
 VAE = Handler("vae", "mmdit unet vae_decoder vae_encoder", needs=("Norm",))
+# Recognizers and voices, which may be convolutions only.
+SPEECH = Handler("speech", "", needs=())
 # No transformer, so there is nothing to miss.
 OTHER = Handler("other", "", needs=())
 
-_BY_NAME = {name: handler for handler in (BERT, BART, GPT, VAE) for name in (handler.name, *handler.aliases.split())}
+_BY_NAME = {
+    name: handler for handler in (BERT, BART, GPT, VAE, SPEECH) for name in (handler.name, *handler.aliases.split())
+}
 
 
 def named(model_type: str) -> Handler | None:
     """The handler of a name or an alias; None for `auto`."""
     name = model_type.lower().replace("-", "_")
     if name != "auto" and name not in _BY_NAME:
-        raise OptionError(f"unknown model type {model_type!r}; leave --type out, or give bert, bart, gpt or vae")
+        raise OptionError(
+            f"unknown model type {model_type!r}; leave --type out, or give bert, bart, gpt, vae or speech"
+        )
     return _BY_NAME.get(name)
 
 
 def detect(signature: Signature, blocks: Blocks, operators: Collection[str]) -> Handler:
     if signature.kind is Kind.LATENT:
         return VAE
+    if signature.speaks or signature.kind is Kind.AUDIO:
+        return SPEECH
     attends = blocks.left or any("Attention" in name for name in operators)
-    if not attends and signature.kind in (Kind.IMAGE, Kind.AUDIO, Kind.OTHER):
+    if not attends and signature.kind in (Kind.IMAGE, Kind.OTHER):
         return OTHER
     if signature.kind is Kind.ENCODER_DECODER or signature.with_role(Role.CONTEXT, Role.CROSS_PAST):
         return BART
@@ -70,5 +78,8 @@ def hint_warnings(blocks: Blocks, num_heads: int | None, hidden_size: int | None
     for flag, hint, index in (("--num-heads", num_heads, 0), ("--hidden-size", hidden_size, 1)):
         found = sorted({layout[index] for layout in blocks.heads})
         if hint and found and hint not in found:
-            warnings.append(f"{flag} is {hint}, but the graph says {' and '.join(map(str, found))}; the graph wins")
+            warnings.append(
+                f"{flag} is {hint}, but the graph says {' and '.join(map(str, found))}; "
+                "the graph wins, so leave the flag out"
+            )
     return warnings

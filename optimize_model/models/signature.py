@@ -82,6 +82,8 @@ class Signature:
     precision: ir.DataType = ir.DataType.FLOAT
     """The coarsest type that the model rounds activations to; INT8 stands for any quantization."""
     random: bool = False
+    speaks: bool = False
+    """Whether it turns tokens into a waveform, at a cost of thousands of samples for each."""
     traced_sizes: tuple[tuple[int | None, int | None], ...] = ()
     """Pairs that may be the batch and the length, in either order, which tracing baked into the graph."""
 
@@ -90,8 +92,24 @@ class Signature:
 
     @property
     def mask_inputs(self) -> tuple[str, ...]:
-        """The inputs that hold only 0 and 1, or false and true."""
+        """The inputs that mark real tokens with 1 and padding with 0."""
         return tuple(spec.name for spec in self.with_role(Role.MASK))
+
+    @property
+    def discrete_masks(self) -> tuple[str, ...]:
+        """Those that are taken to hold nothing else. A float mask may also weigh its tokens."""
+        return tuple(spec.name for spec in self.with_role(Role.MASK) if not spec.dtype.is_floating_point())
+
+    @property
+    def main_input(self) -> Input | None:
+        """The one whose batch the others follow."""
+        return next(
+            iter(
+                self.with_role(Role.IDS, Role.EMBEDDINGS, Role.IMAGE, Role.LATENT, Role.AUDIO)
+                or [spec for spec in self.inputs if spec.role is Role.OTHER]
+            ),
+            None,
+        )
 
     @property
     def presents(self) -> dict[str, str]:
@@ -110,7 +128,8 @@ def read_signature(model: ir.Model) -> Signature:
     outputs = tuple(value.name or "" for value in model.graph.outputs)
     inputs = [_read_input(value, usage) for value in values.values()]
     whole = any(spec.role is Role.IDS and spec.name.startswith("decoder_") for spec in inputs)
-    inputs = _pair_caches(_share_axes([replace(spec, axes=_axes(spec, whole)) for spec in inputs]), outputs)
+    inputs = _fixed_states([replace(spec, axes=_axes(spec, whole)) for spec in inputs])
+    inputs = _pair_caches(_share_axes(inputs), outputs)
 
     positions = [values[spec.name] for spec in inputs if spec.role is Role.POSITIONS]
     causal, window = usage.reach(positions)
@@ -129,6 +148,7 @@ def read_signature(model: ir.Model) -> Signature:
         window=window,
         precision=_precision(usage, model.graph),
         random=usage.is_random(),
+        speaks=any(spec.role is Role.IDS for spec in inputs) and usage.upsamples_in_time(),
         traced_sizes=tuple(usage.leading_sizes()),
     )
 
@@ -230,6 +250,18 @@ def _axes(spec: Input, whole: bool) -> tuple[Axis, ...]:
         case Role.LENGTHS | Role.TIMESTEP:
             meanings = {0: Axis.BATCH}
     return tuple(meanings.get(axis, Axis.FREE) for axis in range(rank))
+
+
+def _fixed_states(inputs: list[Input]) -> list[Input]:
+    """Beside a KV cache that grows, a past of fixed size is a convolution's or a recurrence's state."""
+
+    def grows(spec: Input) -> bool:
+        return any(axis is Axis.PAST and not isinstance(dim, int) for axis, dim in zip(spec.axes, spec.shape))
+
+    def as_state(spec: Input) -> Input:
+        return replace(spec, axes=tuple(Axis.FREE if axis is Axis.PAST else axis for axis in spec.axes))
+
+    return [spec if grows(spec) else as_state(spec) for spec in inputs] if any(map(grows, inputs)) else inputs
 
 
 def _share_axes(inputs: list[Input]) -> list[Input]:

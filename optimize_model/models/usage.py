@@ -89,6 +89,11 @@ class Usage:
                 pairs[sizes[0], sizes[1]] += 1
         return [pair for pair, _ in pairs.most_common() if any(pair)]
 
+    def upsamples_in_time(self) -> bool:
+        """Whether it has a strided 1-D ConvTranspose, as vocoders do."""
+        strides = (node.attributes.get_ints("strides", [1]) for node in self.nodes if node.op_type == "ConvTranspose")
+        return any(len(stride) == 1 and stride[0] > 1 for stride in strides)
+
     def is_random(self) -> bool:
         return any(n.op_type in RANDOM and (n.op_type != "Dropout" or len(n.inputs) > 2) for n in self.nodes)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..graph.facts import HALF_TYPES
 from ..graph.program import Program
 from ..graph.rule import RuleSet
-from ..interface import dynamic_axes, last_logits
+from ..interface import dynamic_axes, last_logits, shared_rows
 from ..models.signature import Axis, Kind, Role, Signature
 from ..options import FusionOptions
 from ..precision.float16 import convert as float16
@@ -38,6 +38,15 @@ class Actions:
                 f"{names[0]!r} and {names[1]!r} name their axes differently, so their sizes may differ; "
                 "--dynamic-axes names them alike, which can fuse more"
             )
+
+    def keep_shared_rows(self, program: Program) -> None:
+        if (main := self.signature.main_input) is None:
+            return
+        # Expanding copies. Masks, positions and ids are small; activations are worth it only beside fused attention.
+        roles = [Role.MASK, Role.POSITIONS, Role.IDS]
+        roles += [Role.OTHER, Role.EMBEDDINGS] if any("Attention" in node.op_type for node in program.graph) else []
+        others = [spec.name for spec in self.signature.with_role(*roles) if spec is not main and not spec.is_sequence]
+        shared_rows.keep_shared_rows(program, main.name, others)
 
     def keep_last_logits(self, program: Program) -> None:
         vocabularies = [spec.limit for spec in self.signature.with_role(Role.IDS)]

@@ -7,21 +7,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import onnx
 import onnx_ir as ir
 
 from ..options import FusionOptions
 from ..precision.float16.plan import SENSITIVE
 from ..storage import Staged, load_model, stage
 from ..verify import Reference, Verification
+from ..verify.assumptions import forget_shapes, stale_shape
 from . import tradeoffs
-from .diagnosis import explain_failure
+from .diagnosis import Diagnosis, diagnose
 from .job import Job
 from .plan import Plan
 from .result import SKIPPED
 from .rewriting import Rewritten
 
+_MOST_REPAIRS = 12
+
 
 class Attempt(NamedTuple):
+    job: Job
     rewritten: Rewritten
     staged: Staged
     verification: Verification
@@ -32,29 +37,42 @@ def best_attempt(
     job: Job, model: ir.Model, destination: Path | None, external_data: bool | str, verify: bool
 ) -> Iterator[Attempt]:
     """The last attempt, with its model under a hidden name. Consumes `model`."""
-    judge = _Judge(job, destination)
-    while True:
-        rewritten = job.rewrite(model)
-        job.progress("writing")
-        with stage(rewritten.model, destination, external_data=external_data) as staged:
-            outcome = judge(job, rewritten, staged.path) if verify else SKIPPED
-            if isinstance(outcome, Verification):
-                yield Attempt(rewritten, staged, outcome)
-                return
-        job, model = replace(job, plan=outcome), load_model(job.source)
+    with contextlib.ExitStack() as files:
+        judge = _Judge(job, destination, files)
+        while True:
+            rewritten = job.rewrite(model)
+            job.progress("writing")
+            with stage(
+                rewritten.model, destination, external_data=external_data, keep=filter(None, [job.samples])
+            ) as staged:
+                outcome = judge(job, rewritten, staged.path) if verify else SKIPPED
+                if isinstance(outcome, Verification):
+                    yield Attempt(job, rewritten, staged, outcome)
+                    return
+            job, model = replace(job, plan=outcome), load_model(job.source)
 
 
 class _Judge:
     """Gives the final verdict on a candidate, or the plan for a better one. The original is run only once."""
 
-    def __init__(self, job: Job, destination: Path | None) -> None:
-        self._first_job, self._destination = job, destination
+    def __init__(self, job: Job, destination: Path | None, files: contextlib.ExitStack) -> None:
+        self._first_job, self._destination, self._files = job, destination, files
 
     @cached_property
     def _reference(self) -> Reference:
+        return self._record(self._first_job.source)
+
+    def _record(self, original: Path | onnx.ModelProto) -> Reference:
         job = self._first_job
         comparison = tradeoffs.comparison(job.options, job.target)
-        return Reference.record(job.source, job.signature, comparison, user_inputs=job.samples, target=job.target)
+        return Reference.record(
+            original,
+            job.signature,
+            comparison,
+            user_inputs=job.samples,
+            target=job.target,
+            progress=job.progress.detail,
+        )
 
     @cached_property
     def _on_own_text(self) -> Reference | None:
@@ -68,13 +86,16 @@ class _Judge:
         reference = self._reference
         verdict = reference.check(candidate)
         if _float16_costs_much(job, verdict) and self._on_own_text:
-            random = f"on random tokens and KV caches, float16 differs by {verdict.largest_difference:.1e} or more"
+            random = (
+                "on random tokens and KV caches, "
+                f"float16 differs by {verdict.largest_difference:.1e} of an output's largest magnitude or more"
+            )
             verdict = (reference := self._on_own_text).check(candidate)
             if verdict.status == "passed":
                 verdict = replace(verdict, reason=f"compared on text that the original generated; {random}")
         if _float16_costs_much(job, verdict) and job.plan.float32_groups < len(SENSITIVE):
             return replace(job.plan, float32_groups=job.plan.float32_groups + 1)
-        return self._explained(job, rewritten, verdict, reference)
+        return self._mended(job, rewritten, verdict, reference, candidate)
 
     def _quantized(self, job: Job, candidate: Path) -> Verification | Plan:
         """The noise of int8 would hide a faulty fusion, so the same rewrites are first checked in full precision."""
@@ -83,21 +104,44 @@ class _Judge:
         strict = replace(self._reference, comparison=tradeoffs.comparison(exact.options, job.target))
         with stage(rewritten.model, self._destination) as staged:
             if (verdict := strict.check(staged.path)).status == "failed":
-                return self._explained(exact, rewritten, verdict, strict)
+                return self._mended(exact, rewritten, verdict, strict, staged.path)
         if (verdict := self._reference.check(candidate)).status == "failed":
             return replace(
                 verdict, reason=f"{verdict.reason}; in full precision it is right, so try without --quantize"
             )
         return verdict
 
-    def _explained(
-        self, job: Job, rewritten: Rewritten, verdict: Verification, reference: Reference
+    def _mended(
+        self, job: Job, rewritten: Rewritten, verdict: Verification, reference: Reference, candidate: Path
     ) -> Verification | Plan:
         if verdict.status != "failed":
             return verdict
-        job.progress("looking for the rewrite that breaks the model")
-        return replace(
-            verdict, reason=f"{verdict.reason}; {explain_failure(job, rewritten.steps, reference, self._destination)}"
+        if verdict.numbers_differ:  # the samples after the one that failed would only slow the search down
+            reference = replace(reference, runs=reference.runs[: verdict.samples])
+        diagnosis = self._contradiction(job, reference, candidate) or diagnose(
+            job, rewritten.steps, reference, self._destination
+        )
+        if diagnosis.repair and not job.strict and len(job.plan.repairs) < _MOST_REPAIRS:
+            return diagnosis.repair
+        return replace(verdict, reason=f"{verdict.reason}; {diagnosis.cause}")
+
+    def _contradiction(self, job: Job, reference: Reference, candidate: Path) -> Diagnosis | None:
+        """The runtime believes the shapes that a model records, so it may be the original that is computed wrongly."""
+        if reference.original is not job.source or not (stale := stale_shape(load_model(job.source))):
+            return None
+        forget_shapes(model := load_model(job.source))
+        cleaned = self._record(self._files.enter_context(stage(model, self._destination)).path)
+        if replace(cleaned, comparison=reference.comparison).check(candidate).status != "passed":
+            return None
+        self._reference = cleaned
+        cause = f"the input contradicts itself: {stale}, and ONNX Runtime believes the record"
+        remedy = "export it again, or clear its value_info"
+        return Diagnosis(
+            f"{cause}; {remedy}",
+            job.plan.repaired(
+                f"{cause}; the result follows the nodes, "
+                f"and was compared with the input without its recorded shapes; {remedy}"
+            ),
         )
 
 

@@ -1,5 +1,6 @@
 """Load, rewrite, write under a hidden name, verify, and only then give the result its name."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -8,12 +9,15 @@ from typing import Literal
 
 import onnx
 
-from ..errors import NotFusedError, VerificationError
+from ..errors import NotFusedError, OptionError, VerificationError
 from ..options import FusionOptions
-from ..storage import check_writable
+from ..runtime.process import free_dropped_sessions
+from ..runtime.timing import Workload
+from ..storage import check_writable, refuse_to_overwrite
 from ..targets import Target
 from .attempts import best_attempt
 from .job import Job
+from .progress import Progress
 from .result import Result
 
 _NO_GPU = (
@@ -37,6 +41,10 @@ def optimize(
     benchmark: bool = False,
     external_data: bool | Literal[".data"] = False,
     dry_run: bool = False,
+    strict: bool = False,
+    threads: int | None = None,
+    batch: int | None = None,
+    length: int | None = None,
     progress: Callable[[str], object] = lambda title: None,
 ) -> Result:
     """Optimizes a model into the file `output`, or without one into `Result.model`. Prints nothing.
@@ -46,20 +54,30 @@ def optimize(
     """
     started = time.perf_counter()
     destination = None if output is None or dry_run else Path(output)
-    job, model = Job.load(source, model_type, Target(target), options or FusionOptions(), sample_inputs, progress)
+    workload = _workload(benchmark, sample_inputs, threads=threads, batch=batch, length=length)
+    job, model = Job.load(
+        source, model_type, Target(target), options or FusionOptions(), sample_inputs, Progress(progress), strict
+    )
     job.check_opset(will_run=verify)
     if destination:
+        refuse_to_overwrite("the output", destination, job.files_read)
         check_writable(destination)
-    with best_attempt(job, model, destination, external_data, verify) as (rewritten, staged, verification):
+    with contextlib.ExitStack() as stack:
+        stack.callback(free_dropped_sessions)
+        job, rewritten, staged, verification = stack.enter_context(
+            best_attempt(job, model, destination, external_data, verify)
+        )
         result = job.describe(rewritten, staged.size, num_heads, hidden_size)
         result.verification = verification
         if not verification.on_target:
             result.notes.append(_NO_GPU)
         if benchmark and verification.status != "failed":
-            job.time(staged.path, result)
+            job.time(staged.path, result, workload)
         result.seconds = time.perf_counter() - started
         if verification.status == "failed":
             raise VerificationError(f"results differ: {verification.reason}", result)
+        if strict and rewritten.crashes:
+            raise VerificationError(rewritten.crashes[0].replace(", so it was left out there", ""), result)
         if require_fused and not result.fully_optimized:
             raise NotFusedError(f"not fully optimized: {'; '.join(result.shortfalls)}", result)
         if destination:
@@ -67,3 +85,14 @@ def optimize(
         elif not dry_run:
             result.model = staged.to_proto()
     return result
+
+
+def _workload(benchmark: bool, sample_inputs: object, **sizes: int | None) -> Workload:
+    for name, size in sizes.items():
+        if size is not None and (size < 1 or not benchmark):
+            raise OptionError(
+                f"--{name} must be 1 or more" if benchmark else f"--{name} sets what is timed; pass --benchmark too"
+            )
+        if size is not None and sample_inputs and name != "threads":
+            raise OptionError(f"--benchmark times on --sample-inputs, which have their own sizes; leave --{name} out")
+    return Workload(**sizes)

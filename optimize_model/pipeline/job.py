@@ -6,7 +6,7 @@ import contextlib
 import gc
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -20,16 +20,17 @@ from ..models.signature import Signature, read_signature
 from ..options import FusionOptions
 from ..runtime.sampling import sampled_outputs
 from ..runtime.session import newest_opset
-from ..runtime.timing import NotTimed, benchmark
+from ..runtime.timing import NotTimed, Workload, benchmark
 from ..runtime.user_inputs import read_arrays
-from ..storage import load_model, stored_size
+from ..storage import load_model, side_files, stored_size
 from ..targets import Target
 from ..version import __version__
 from . import tradeoffs
 from .passes import optional_names
 from .plan import Plan
+from .progress import Progress
 from .result import Result, Statistics
-from .rewriting import Rewritten, rewrite_model
+from .rewriting import Rewritten, binary_masks, rewrite_model
 
 
 def check_choices(model_type: str, options: FusionOptions) -> None:
@@ -52,9 +53,10 @@ class Job:
     target: Target
     options: FusionOptions
     samples: Path | None
-    progress: Callable[[str], object]
+    progress: Progress
     signature: Signature
     before: Statistics
+    strict: bool = False  # a failure is reported, and not repaired
     plan: Plan = field(default_factory=Plan)
 
     @classmethod
@@ -65,7 +67,8 @@ class Job:
         target: Target,
         options: FusionOptions,
         sample_inputs: str | os.PathLike[str] | None,
-        progress: Callable[[str], object],
+        progress: Progress,
+        strict: bool = False,
     ) -> tuple[Job, ir.Model]:
         check_choices(model_type, options)
         options = replace(options, float16=options.float16 or options.float16_io)
@@ -77,7 +80,19 @@ class Job:
         with _collector_paused():
             model = load_model(source)
             before = Statistics.of(model, stored_size(source) if isinstance(source, Path) else source.ByteSize())
-            return cls(source, model_type, target, options, samples, progress, read_signature(model), before), model
+            return cls(
+                source, model_type, target, options, samples, progress, read_signature(model), before, strict
+            ), model
+
+    @property
+    def files_read(self) -> list[Path]:
+        """Those that the output must not replace: all but the model itself, which may be optimized in place."""
+        sides = side_files(self.source) if isinstance(self.source, Path) else []
+        return [*sides, *filter(None, [self.samples])]
+
+    @property
+    def mask_inputs(self) -> frozenset[str]:
+        return binary_masks(self.signature, self.options, self.plan)
 
     def check_opset(self, *, will_run: bool) -> None:
         opset = self.before.opset
@@ -112,23 +127,33 @@ class Job:
 
     def rewrite_again(self, step_limit: int | None = None) -> Rewritten:
         """A trial from the source, without progress."""
-        return replace(self, progress=lambda title: None).rewrite(load_model(self.source), step_limit)
+        return replace(self, progress=Progress()).rewrite(load_model(self.source), step_limit)
 
-    def time(self, candidate: Path, result: Result) -> None:
+    def time(self, candidate: Path, result: Result, workload: Workload) -> None:
         self.progress("timing")
         try:
-            result.timing = benchmark(self.source, candidate, self.signature, self.target, self.samples)
+            result.timing = benchmark(
+                self.source, candidate, self.signature, self.target, self.samples, workload, self.progress.detail
+            )
+            result.warnings += result.timing.warnings()
         except NotTimed as obstacle:
             result.warnings.append(f"not timed: {obstacle}")
 
     def describe(self, rewritten: Rewritten, size: int, num_heads: int | None, hidden_size: int | None) -> Result:
         after = Statistics.of(rewritten.model, size)
         handler = handlers.named(self.model_type) or handlers.detect(self.signature, rewritten.blocks, after.operators)
-        warnings = handlers.hint_warnings(rewritten.blocks, num_heads, hidden_size)
+        warnings = [
+            *self.plan.repairs,
+            *rewritten.crashes,
+            *handlers.hint_warnings(rewritten.blocks, num_heads, hidden_size),
+        ]
         if self.options.float16 and self.target.widens_float16:
             warnings.append("float16 halves the file but does not speed up the CPU; for a GPU, pass --target cuda")
         if self.options.opset and self.options.opset < self.before.opset:
-            warnings.append(f"--opset {self.options.opset} is below the input's {self.before.opset}, which is kept")
+            warnings.append(
+                f"--opset {self.options.opset} is below the input's {self.before.opset}, which is kept; "
+                "export the model with the lower opset"
+            )
         return Result(
             model_type=handler.name,
             target=str(self.target),

@@ -20,7 +20,7 @@ from ..models.signature import Kind, Signature
 from ..options import FusionOptions
 from ..rules import CANONICAL, FINAL, indexing, products
 from ..savings import padding, ragged, rows, upsampling
-from ..targets import CPU, Target, channels_last, host_copies, kernels, plain_norms
+from ..targets import CPU, Target, channels_last, host_copies, kernels, load_time, plain_norms
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
 from ..targets import rotary as rotary_kernels
@@ -64,6 +64,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
     return [
         Pass("dynamic-axes", "freeing the axes", action=actions.free_axes, when=options.dynamic_axes),
         Pass(None, "inferring shapes", action=rewrite),  # so that the rules start with all the facts
+        Pass(None, "inferring shapes", action=kernels.note_whether_it_loads),
         Pass("simplify", "simplifying", PREPARATION),
         Pass("norms-and-activations", "fusing norms and activations", NORMS_AND_ACTIVATIONS),
         Pass("gelu-approximation", "approximating GELU", activations.approximation, when=options.gelu_approximation),
@@ -97,6 +98,14 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         # A scale that goes into a layer's weights leaves that layer's bias next to the Skip operator.
         Pass("tidy", "tidying", RuleSet(FINAL, skip_norm.rules)),
         Pass("tidy", "tidying", FINAL, start_afresh),  # again, so that optimizing the output changes nothing
+        Pass("shared-rows", "keeping inputs of one row", action=actions.keep_shared_rows),
+        Pass(
+            "load-time-fusions",
+            "avoiding faulty load-time fusions",
+            None,
+            load_time.avoid_faulty_fusions,
+            applies=load_time.rules,
+        ),
         Pass(
             "host-copies", "avoiding host copies", None, host_copies.avoid_host_copies, target.on_gpu, host_copies.rules
         ),

@@ -7,18 +7,25 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ..errors import OptionError
 from ..fusions.attention.census import Blocks, count_blocks
 from ..graph.builder import Builder
+from ..graph.conversion import at_oldest_opset
 from ..graph.driver import rewrite
+from ..graph.facts import is_fixed
 from ..graph.finish import finish
-from ..graph.nodes import CORE, op
+from ..graph.nodes import CORE, Refusal, op
+from ..graph.opsets import OLDEST
 from ..graph.program import Program, Step
 from ..graph.rule import RuleSet
 from ..models.signature import Signature
 from ..options import FusionOptions
 from ..precision.float16.ranges import Sampler
 from ..rules import CANONICAL
+from ..storage import drop_contradicted_records
 from ..targets import Target
+from ..targets.kernels import lacks_cpu_kernel
+from . import tradeoffs
 from .actions import Actions
 from .passes import LOWERING, Pass, passes
 from .plan import Plan
@@ -30,6 +37,14 @@ class Rewritten:
     blocks: Blocks
     steps: list[Step]
     notes: list[str]
+    crashes: list[str]
+    """A warning for each rule that crashed."""
+
+
+def binary_masks(signature: Signature, options: FusionOptions, plan: Plan) -> frozenset[str]:
+    """The inputs that are taken to hold only 0 and 1. The flags about padding say so of float masks too."""
+    promised = options.assume_right_padding or options.remove_padding
+    return frozenset(signature.mask_inputs if promised else signature.discrete_masks) - plan.weighing_masks
 
 
 def rewrite_model(
@@ -44,14 +59,21 @@ def rewrite_model(
     plan: Plan,
 ) -> Rewritten:
     """Consumes `model`. With `step_limit`, only that many optional rewrites are made, always the same ones."""
+    opset = model.opset_imports.get("", OLDEST)
+    if (modern := None if plan.keeps_opset else at_oldest_opset(model)) is None:
+        return _left_as_it_is(model, options)
     program = Program(
-        model,
+        modern,
         target=target,
         right_padding=options.assume_right_padding,
-        mask_inputs=frozenset(signature.mask_inputs),
-        disabled=frozenset(options.disable),
+        mask_inputs=binary_masks(signature, options, plan),
+        split_names=plan.split_names,
+        left_out=plan.left_out,
+        disabled=frozenset(options.disable) | plan.disabled,
         step_limit=step_limit,
     )
+    if opset < OLDEST:
+        program.notes.append(f"opset raised from {opset} to {OLDEST}, the oldest read")
     program.ceiling = max(program.opset, min(program.ceiling, options.opset or program.ceiling))
     for stage in passes(target, Actions(options, signature, sampler, plan.float32_groups)):
         if stage.when:
@@ -60,7 +82,27 @@ def rewrite_model(
     blocks = count_blocks(program)
     if blocks.left and (defaults := sum(value.is_initializer() for value in program.graph.inputs)):
         program.notes.append(f"{defaults} initializers are also inputs, so they are not read as constants")
-    return Rewritten(finish(program), blocks, program.steps, program.notes)
+    crashes = [
+        (
+            f"the rewrite {rule} crashed at {node} ({error}), so it was left out there; "
+            f"please report it, or pass --disable {rule}"
+        )
+        for rule, (node, error) in program.crashes.items()
+    ]
+    drop_contradicted_records(finished := finish(program))
+    return Rewritten(finished, blocks, program.steps, program.notes, crashes)
+
+
+def _left_as_it_is(model: ir.Model, options: FusionOptions) -> Rewritten:
+    obstacle = (
+        f"opset {model.opset_imports['']} cannot be converted to {OLDEST}, the oldest read, with the same results"
+    )
+    if flags := tradeoffs.chosen(options):
+        raise OptionError(
+            f"{next(iter(flags))} cannot be applied, as this model's {obstacle}; export it with a newer opset"
+        )
+    note = f"left as it is: its {obstacle}; export it with a newer opset to have it optimized"
+    return Rewritten(model, Blocks(0, (), frozenset()), [], [note], [])
 
 
 def _run(stage: Pass, program: Program) -> None:
@@ -74,7 +116,14 @@ def _run(stage: Pass, program: Program) -> None:
 
 
 def _admit(g: Builder, node: ir.Node) -> None:
-    """A neutral description is written only if the target can lower it."""
+    """A node is written only if the target has a kernel for it, or can lower it."""
+    if (
+        g.program.loads_on_cpu
+        and not g.program.target.on_gpu
+        and lacks_cpu_kernel(node)
+        and not is_fixed(node.outputs[0])
+    ):
+        raise Refusal(f"the CPU has no {node.op_type} kernel for this type")
     if node.domain == CORE:
         for rule in LOWERING:
             if rule.required and op(node) in rule.ops:

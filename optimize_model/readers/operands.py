@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -87,3 +88,17 @@ def unexpanded(g: Builder, value: ir.Value) -> ir.Value:
         fill = attribute(node, "value")
         return g.constant(0 if fill is None else fill.numpy().reshape(()), facts.dtype(value))
     return value
+
+
+def need_product_in_range(a: ir.Value, b: ir.Value) -> None:
+    """Two constants that are applied in turn may each fit their type while their product does not."""
+    if facts.is_constant(a) and facts.is_constant(b):
+        need_in_range(facts.array(a), facts.array(b), facts.dtype(a))
+
+
+def need_in_range(a: np.ndarray, b: np.ndarray, dtype: ir.DataType) -> None:
+    """By their largest magnitudes: an element far below those counts for nothing in any sum that it joins."""
+    largest = math.prod(max(float(part.max(initial=0)), -float(part.min(initial=0))) for part in (a, b))
+    margin = 1 if dtype in facts.HALF_TYPES else 1 / float(dtype.eps)
+    fits = float(dtype.tiny) * margin <= largest <= float(dtype.max) or not (a.any() and b.any())
+    need(fits, "the joint factor does not fit the type")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from ..graph import facts
@@ -9,7 +10,15 @@ from ..graph.builder import Builder
 from ..graph.dims import without_units
 from ..graph.nodes import both_orders, is_private, need, op, operands, private_producer
 from ..graph.rule import Replacement, RuleSet
-from ..readers.operands import aligned, is_single, need_free_rounding, need_full_precision, scaled, times
+from ..readers.operands import (
+    aligned,
+    is_single,
+    need_free_rounding,
+    need_full_precision,
+    need_product_in_range,
+    scaled,
+    times,
+)
 
 rules = RuleSet()
 final = RuleSet()
@@ -59,10 +68,19 @@ def small_operands_first(g: Builder, node: ir.Node) -> Replacement | None:
             if facts.dtype(result).is_floating_point():
                 need_full_precision(result)
                 need_free_rounding(result)
+                _need_range(node, first, last)
                 # Adding a large number and taking it away again is a way to round.
                 need((facts.known_scalar(first) or 0) * (facts.known_scalar(last) or 0) >= 0, "the constants cancel")
             return g.copy(node, large, g.copy(node, first, last))
     return None
+
+
+def _need_range(node: ir.Node, a: ir.Value, b: ir.Value) -> None:
+    if op(node) == "Mul":
+        need_product_in_range(a, b)
+    elif facts.is_constant(a) and facts.is_constant(b):
+        with np.errstate(all="ignore"):
+            need(np.isfinite(facts.array(a) + facts.array(b)).all(), "the joint term does not fit the type")
 
 
 def _would_copy_a_weight(a: ir.Value, b: ir.Value) -> bool:

@@ -109,6 +109,7 @@ def _into_layer(g: Builder, x: ir.Value, axis: int, scale: np.ndarray, shift: np
     need(np.abs(np.append(scale, shift)).max() < float(dtype.max) ** 0.5, "a constant is huge")
     if np.any(scale != 1):
         need(facts.is_constant(weight) and is_private(weight), "the weight is shared, or no constant")
+        need(np.abs(scale).max() > float(dtype.tiny) ** 0.5 or not scale.any(), "a constant is tiny")
         dims = [-1 if index == weight_axis else 1 for index in range(facts.rank(weight))]
         weight = g.Mul(weight, g.constant(scale.reshape(dims), dtype))
         weight.name = weight.name or operands(layer)[1].name

@@ -10,9 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..models.signature import Axis, Kind, Role, Signature
+from .process import Refused
 from .samples import Feeds, Sample, draw
 from .scenarios import Scenario
-from .session import Outputs, Refused, Session
+from .session import Outputs, Session
 
 _TEXT_LENGTH = 64
 _ROW_OFFSET = 7  # each row of a batch starts so much later in the text
@@ -62,5 +63,7 @@ def _prefill(session: Session, signature: Signature, tokens: np.ndarray, mask: n
     if empty is None:
         raise Refused("the prompt is too large")
     by_role = {Role.IDS: tokens, Role.MASK: mask, Role.POSITIONS: np.maximum((mask != 0).cumsum(axis=1) - 1, 0)}
-    feeds: Feeds = {spec.name: by_role.get(spec.role, empty.feeds[spec.name]) for spec in signature.inputs}
+    feeds: Feeds = {
+        spec.name: by_role.get(spec.role, np.zeros_like(empty.feeds[spec.name])) for spec in signature.inputs
+    }
     return session.run(session.cast(feeds))

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from .scenarios import Padding, Scenario, fit, guesses
 
 Feeds = dict[str, Any]
 
+_MOST_SETTINGS = 4
 MAX_SAMPLE_ELEMENTS = 1 << 26
 """A scenario whose inputs hold more elements than this is skipped."""
 
@@ -62,6 +63,20 @@ def draw(signature: Signature, scenario: Scenario) -> Iterator[Sample]:
         # The cross-attention cache is computed once, by the run without a past, and is then kept.
         roles = (Role.PAST, Role.CROSS_PAST) if now.past == 0 else (Role.PAST,)
         fed_back = {spec.name: spec.present for spec in signature.with_role(*roles) if spec.present}
+
+
+def with_shared_rows(signature: Signature, samples: Iterable[Sample]) -> Iterator[Sample]:
+    """One sample for each mask, position or token type input, in which a single row of it serves the whole batch."""
+    main = signature.main_input
+    others = [spec for spec in signature.with_role(Role.MASK, Role.POSITIONS, Role.IDS) if spec is not main]
+    batched = (
+        sample for sample in samples if main and main.shape and len(sample.feeds[main.name]) > 1 and not sample.fed_back
+    )
+    sample = next(batched, None) if others else None
+    for spec in others if sample else ():
+        if sample and spec.axes[:1] == (Axis.BATCH,) and not isinstance(spec.shape[0], int):
+            feeds = sample.feeds | {spec.name: sample.feeds[spec.name][:1]}
+            yield Sample(f"{sample.label}, one row of {spec.name!r} for the whole batch", feeds)
 
 
 def padding_mask(batch: int, length: int, padding: Padding) -> np.ndarray:
@@ -163,11 +178,13 @@ def _spread(rows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _numbers(spec: Input, shape: tuple[int, ...], scenario: Scenario, rng: np.random.Generator) -> Any:
+    if scenario.numbers == "unit" and spec.dtype.is_floating_point():
+        return rng.uniform(0.8, 1.1, shape) if math.prod(shape) <= _MOST_SETTINGS else rng.normal(0, 0.1, shape)
     if spec.dtype == ir.DataType.BOOL:
-        return rng.random(shape) < {"mixed": 0.5, "positive": 1, "zero": 0}[scenario.numbers]
+        return rng.random(shape) < {"mixed": 0.5, "unit": 0.5, "positive": 1, "zero": 0}[scenario.numbers]
     if not spec.dtype.is_integer():
         return rng.standard_normal(shape, np.float32) if scenario.numbers == "mixed" else rng.uniform(0.1, 0.9, shape)
-    if scenario.numbers != "mixed":
+    if scenario.numbers in ("positive", "zero"):
         return np.full(shape, scenario.numbers == "positive")
     # Small, because it may be a size or a trip count, and not 0, because it may be a divisor.
     return rng.integers(0, spec.limit, shape) if spec.limit else rng.integers(1, 4, shape)
@@ -182,3 +199,14 @@ def _label(signature: Signature, scenario: Scenario, shapes: dict[str, tuple[int
     if used <= {Axis.BATCH}:
         parts = [f"shapes {', '.join(map(str, list(shapes.values())[:3]))}" if shapes else "no inputs"]
     return ", ".join(parts)
+
+
+def nudged(sample: Sample) -> Sample:
+    """Moves each float32 input to its neighbour. Whole numbers stay, since they may be flags, masks or counts."""
+
+    def nudge(value: Any) -> Any:
+        if getattr(value, "dtype", None) != np.float32:
+            return value
+        return np.where(value == np.round(value), value, np.nextafter(value, np.float32(np.inf)))
+
+    return replace(sample, feeds={name: nudge(value) for name, value in sample.feeds.items()})

@@ -1,5 +1,6 @@
 """Runs a model on the samples that it accepts: for verification, timing, and passes that need to see its numbers."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx_ir as ir
@@ -8,14 +9,20 @@ from ..graph.nodes import Refusal
 from ..models.signature import Signature
 from ..storage import stage
 from ..targets import Target
-from .samples import Restrictions, Sample, sample_sets
-from .session import Outputs, Refused, RuntimeMissing, Session, TimedOut
+from .process import OutOfMemory, Refused, RuntimeMissing, TimedOut
+from .samples import Restrictions, Sample, sample_sets, with_shared_rows
+from .session import Outputs, Session
 from .user_inputs import read_arrays, run_user_sample
 
 Run = tuple[Sample, Outputs]
 
 
-def accepted_runs(session: Session, signature: Signature, restrictions: Restrictions) -> tuple[list[Run], str]:
+def accepted_runs(
+    session: Session,
+    signature: Signature,
+    restrictions: Restrictions,
+    progress: Callable[[str], object] = lambda detail: None,
+) -> tuple[list[Run], str]:
     """The generated samples that the model accepts, or the reason why there are none."""
     runs: list[Run] = []
     refusals: list[Refused] = []
@@ -27,10 +34,14 @@ def accepted_runs(session: Session, signature: Signature, restrictions: Restrict
                 refusals.append(outcome)
             else:
                 runs.append((sample, outcome))
+                progress(f"the original has run {len(runs)} samples")
         if runs:
-            return runs, ""
+            shared = session.replay(with_shared_rows(signature, [sample for sample, _ in runs]))
+            return runs + [(sample, outcome) for sample, outcome in shared if not isinstance(outcome, Refused)], ""
     if not refusals:
         return [], "the declared inputs are too large to generate; pass --sample-inputs"
+    if isinstance(refusals[0], OutOfMemory):
+        return [], f"{refusals[0]} on the original; verify on a larger machine, or pass small --sample-inputs"
     return [], f"the original accepts no generated input ({refusals[0]}); pass --sample-inputs"
 
 

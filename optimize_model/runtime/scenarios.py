@@ -8,7 +8,7 @@ from typing import Any, Literal
 from ..models.signature import Axis, Kind, Role, Signature
 
 Padding = Literal["none", "right", "left", "holes"]
-Numbers = Literal["mixed", "positive", "zero"]
+Numbers = Literal["mixed", "positive", "zero", "unit"]
 
 _LONG = 70
 _FUSED_IN_FLOAT32 = 256  # tokens; from here on, CUDA takes other kernels in float32
@@ -34,7 +34,7 @@ class Scenario:
     free: int | None = None
     """The size of every axis without a meaning; by default each dimension name gets its own."""
     numbers: Numbers = "mixed"
-    """What inputs without a role hold."""
+    """What inputs without a role hold. With "unit", a few numbers are settings near 1, and more are a small vector."""
     steps: int = 0
     """The one-token steps that follow, each fed with the previous run's presents."""
 
@@ -64,6 +64,8 @@ def guesses(signature: Signature, on_gpu: bool = False) -> Iterator[list[Scenari
             Scenario(4, free=4),
             Scenario(2, free=16),
         ]
+    elif signature.speaks:
+        yield [Scenario(1, 7), Scenario(1, 3), Scenario(2, 12, 0, "right")]
     else:
         yield _texts(signature, on_gpu)
     for numbers in ("positive", "zero"):
@@ -96,6 +98,8 @@ def fit(scenario: Scenario, signature: Signature) -> Scenario:
         used.add(Axis.LENGTH)
     unused = {axis.value: getattr(Scenario(), axis.value) for axis in Axis if axis not in used | {Axis.TOTAL}}
     changes: dict[str, Any] = unused | {axis.value: size for axis, size in fixed.items()}
+    if signature.speaks:
+        changes["numbers"] = "unit" if scenario.numbers == "mixed" else scenario.numbers
     if not signature.with_role(Role.MASK, Role.LENGTHS):
         changes["padding"] = "none"
     return replace(scenario, **changes)

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
+from .process import Refused
 from .samples import Feeds, Sample
-from .session import Outputs, Refused, Session
+from .session import Outputs, Session
 
 MAX_USER_INPUT_BYTES = 1 << 31
 

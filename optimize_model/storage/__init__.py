@@ -1,6 +1,7 @@
 """Reads and writes model files without holding their weights in memory."""
 
-from .files import check_writable, copy_atomically, make_folder, write_atomically
+from .consistency import drop_contradicted_records
+from .files import check_writable, copy_atomically, entry, is_among, make_folder, refuse_to_overwrite, write_atomically
 from .loading import load_model
 from .names import UniqueNames
 from .parsing import side_files, stored_size
@@ -13,9 +14,13 @@ __all__ = [
     "UniqueNames",
     "check_writable",
     "copy_atomically",
+    "drop_contradicted_records",
+    "entry",
     "fingerprint",
+    "is_among",
     "load_model",
     "make_folder",
+    "refuse_to_overwrite",
     "release",
     "side_files",
     "stage",

@@ -6,10 +6,10 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..errors import InputError, OutputError
+from ..errors import InputError, OptionError, OutputError
 from .parsing import reading
 
 _REMEDIES = {
@@ -46,6 +46,23 @@ def check_writable(destination: str | os.PathLike[str]) -> None:
     """Raises OutputError now if writing there later is bound to fail."""
     with scratch_folder(Path(destination)):
         pass
+
+
+def is_among(path: Path, files: Iterable[Path]) -> bool:
+    """Whether the path names one of the files, by any spelling or link, or will once they exist."""
+
+    def same(other: Path) -> bool:
+        try:
+            return path.samefile(other)
+        except (OSError, ValueError):
+            return os.path.realpath(path) == os.path.realpath(other)
+
+    return any(map(same, files))
+
+
+def refuse_to_overwrite(what: str, path: Path, files: Iterable[Path]) -> None:
+    if is_among(path, files):
+        raise OptionError(f"{what} would overwrite {str(path)!r}, which this command needs; give it another name")
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
@@ -90,3 +107,8 @@ def _check_replaceable(destination: Path) -> None:
         raise OSError("it is not a regular file")
     if destination.exists() and not destination.is_symlink() and not os.access(destination, os.W_OK):
         raise OSError("it is read-only")
+
+
+def entry(path: Path) -> Path:
+    """One spelling for a name in a folder. A link stays itself, since renaming onto it replaces only the link."""
+    return Path(os.path.realpath(path.parent), path.name)

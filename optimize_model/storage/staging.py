@@ -5,7 +5,7 @@ import itertools
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -13,31 +13,37 @@ import onnx_ir as ir
 
 from ..errors import InputError
 from . import limits, wire
-from .files import flush_to_disk, scratch_folder, writing
+from .files import entry, flush_to_disk, is_among, scratch_folder, writing
 from .loading import SOURCE_KEY
 from .parsing import side_files
 from .writing import Serialized, write_pieces
 
 
 @contextlib.contextmanager
-def stage(model: ir.Model, destination: Path | None, *, external_data: bool | str = False) -> Iterator["Staged"]:
+def stage(
+    model: ir.Model, destination: Path | None, *, external_data: bool | str = False, keep: Iterable[Path] = ()
+) -> Iterator["Staged"]:
     """Writes the model beside `destination`, or in the system's temporary folder. Only `commit` makes it last.
 
-    `external_data` forces a side file; a string is also the ending of its name.
+    `external_data` forces a side file; a string is also the ending of its name. It never takes the name of the
+    input, of a file that another model needs, or of one to `keep`.
     """
     with scratch_folder(destination) as folder:
         with writing(destination):
-            staged = Staged(model, folder, destination, external_data)
+            staged = Staged(model, folder, destination, external_data, list(keep))
         yield staged
 
 
 class Staged:
     """A model that is complete on disk. `path` can be loaded, and follows the model when it is committed."""
 
-    def __init__(self, model: ir.Model, folder: Path, destination: Path | None, external_data: bool | str) -> None:
+    def __init__(
+        self, model: ir.Model, folder: Path, destination: Path | None, external_data: bool | str, keep: list[Path]
+    ) -> None:
         self.path = folder / "model.onnx"
         self._destination = destination
         self._source: Path | None = model.meta.get(SOURCE_KEY)
+        self._keep = [*keep, *filter(None, [self._source])]
         self._serialized = serialized = Serialized(model)
         self._side: Path | None = None
         graph = serialized.single_file()
@@ -112,12 +118,12 @@ class Staged:
         """Whether the input or a neighbour needs this file, as a renamed or copied graph does."""
         if self._destination is None or not side.exists():
             return False
-        models = {_entry(path) for path in (*side.parent.glob("*.onnx"), self._source) if path is not None}
-        models.discard(_entry(self._destination))
+        if is_among(side, self._keep):
+            return True
+        models = {entry(path) for path in (*side.parent.glob("*.onnx"), self._source) if path is not None}
+        models.discard(entry(self._destination))
         return any(
-            _entry(side) in (_entry(used), Path(os.path.realpath(used)))
-            for model in models
-            for used in _named_by(model)
+            entry(side) in (entry(used), Path(os.path.realpath(used))) for model in models for used in _named_by(model)
         )
 
 
@@ -137,8 +143,3 @@ def _named_by(model: Path) -> list[Path]:
         return side_files(model)
     except InputError:
         return []
-
-
-def _entry(path: Path) -> Path:
-    """One spelling for a name in a folder. A link stays itself, since renaming onto it replaces only the link."""
-    return Path(os.path.realpath(path.parent), path.name)

@@ -33,6 +33,10 @@ class Serialized:
             self.side_file += [bytes(padding), weight]
             end += padding + weight.nbytes
 
+    def without_weights(self) -> bytes:
+        """A model in which each weight has its type and shape, but not its numbers."""
+        return self._graph
+
     def single_file(self) -> list[wire.Piece]:
         return self._fill(lambda index: wire.raw_data_field(self._weights[index]))
 

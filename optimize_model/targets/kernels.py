@@ -9,6 +9,7 @@ from ..graph import facts, opsets
 from ..graph.nodes import MICROSOFT, Refusal, describe, op, optional
 from ..graph.program import Program
 from .operators import F64, OPERATORS
+from .operators.primitives import WITHOUT_CPU_KERNEL
 
 
 def missing_kernel(program: Program, name: str, dtype: ir.DataType) -> str | None:
@@ -30,6 +31,16 @@ def has_kernel(program: Program, name: str, dtype: ir.DataType) -> bool:
 def need_kernel(program: Program, name: str, dtype: ir.DataType) -> None:
     if reason := missing_kernel(program, name, dtype):
         raise Refusal(reason)
+
+
+def lacks_cpu_kernel(node: ir.Node) -> bool:
+    """For a plain operator, which has no record."""
+    return (op(node), facts.fact(optional(node, int(node.op_type == "Where"))).dtype) in WITHOUT_CPU_KERNEL
+
+
+def note_whether_it_loads(program: Program) -> None:
+    """A model that the CPU provider does not load is meant for elsewhere, and need not be kept loadable there."""
+    program.loads_on_cpu = not any(map(lacks_cpu_kernel, program.graph.all_nodes()))
 
 
 def need_limits(result: ir.Value) -> ir.Value:

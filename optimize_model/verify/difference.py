@@ -11,6 +11,8 @@ from .result import Mismatch
 # A change in the last bit of a dynamically quantized model's weights already moves its outputs by 6e-2.
 TOLERANCES = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 8e-2, ir.DataType.INT8: 0.15}
 
+# Two draws of rounding noise can be this many times apart; but no noise excuses a difference above the second figure.
+NOISE_MARGIN, MOST_NOISE = 10, 2e-3
 # Larger magnitudes stand for "masked". As the scale of an output they would hide every other difference.
 _SENTINEL = 1e30
 
@@ -54,7 +56,10 @@ class Tally:
     def finish(self) -> None:
         error, name = self.worst_average()
         if error > self.tolerance:
-            raise Mismatch(f"output {name!r} differs by {error:.1e} on average (tolerance {self.tolerance:g})")
+            raise Mismatch(
+                f"output {name!r} differs by {error:.1e} on average, "
+                f"as a root mean square error relative to its own (tolerance {self.tolerance:g})"
+            )
         for name, wrong in self._wrong_labels.items():
             if wrong > self.tolerance * self._labels[name]:
                 raise Mismatch(f"output {name!r} differs in {wrong} of {self._labels[name]} elements over all samples")
@@ -84,7 +89,10 @@ class Tally:
             if self._on_average:
                 self._squares[name] += [np.square(part, dtype=np.float64).mean() for part in (want - got, want)]
             elif difference > self.tolerance:
-                raise Mismatch(f"output {name!r} differs by {difference:.1e} (tolerance {self.tolerance:g})")
+                raise Mismatch(
+                    f"output {name!r} differs by {difference:.1e} of its "
+                    f"largest magnitude (tolerance {self.tolerance:g})"
+                )
 
     def _same_extremes(self, want: np.ndarray, got: np.ndarray) -> bool:
         if not self._exact_labels:  # In float16 the lowest value is far smaller.
@@ -95,3 +103,8 @@ class Tally:
 
 def _widened(array: np.ndarray) -> np.ndarray:
     return array if array.dtype.itemsize >= 4 else array.astype(np.float32)
+
+
+def is_finite(value: Any) -> bool:
+    """True also of what holds no floats."""
+    return not isinstance(value, np.ndarray) or value.dtype.kind != "f" or bool(np.isfinite(value).all())

@@ -89,7 +89,8 @@ def covered(
 
 def _cache_layout(spec: Input) -> Layout:
     at_source = spec.role is Role.CROSS_PAST
-    return Layout(spec.axes.index(Axis.BATCH), spec.axes.index(Axis.SOURCE if at_source else Axis.PAST), at_source)
+    tokens = Axis.SOURCE if at_source else Axis.PAST
+    return Layout(spec.axes.index(Axis.BATCH), spec.axes.index(tokens) if tokens in spec.axes else None, at_source)
 
 
 def _layout(shapes: list[tuple[tuple[int, ...], dict[Axis, int]]]) -> Layout:

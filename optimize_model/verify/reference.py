@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,28 +11,23 @@ import numpy as np
 import onnx
 
 from ..models.signature import Signature
+from ..runtime.noise import fix_noise
 from ..runtime.own_text import can_write_text, with_own_text
-from ..runtime.samples import Sample
+from ..runtime.process import OutOfMemory, Refused, RuntimeMissing
+from ..runtime.samples import Sample, nudged
 from ..runtime.sampling import Run, accepted_runs
-from ..runtime.session import Outputs, Refused, RuntimeMissing, Session
+from ..runtime.session import Edit, Outputs, Session
 from ..runtime.user_inputs import read_arrays, run_user_sample
 from ..targets import Target
-from .difference import TOLERANCES, Tally
+from .difference import MOST_NOISE, NOISE_MARGIN, TOLERANCES, Tally, is_finite
 from .interface import Interface, check_interface
 from .positions import Layout, covered, read_layouts
+from .randomness import Random, mark_random
 from .resized import resized_runs
 from .result import Comparison, Mismatch, Verification
+from .stages import Stages
 
-_REPEATS = 3
-# Two draws of rounding noise can be this many times apart; but no noise excuses a difference above the second figure.
-_NOISE_MARGIN, _MOST_NOISE = 10, 2e-3
-
-
-@dataclass(frozen=True)
-class _Random:
-    """An output that changes from run to run of the original, and its shape if at least that stays."""
-
-    shape: tuple[int, ...] | None
+_UNSTABLE_SHOWN = 3
 
 
 @dataclass
@@ -43,6 +38,7 @@ class Reference:
     signature: Signature
     comparison: Comparison
     target: Target
+    progress: Callable[[str], object] = lambda detail: None
     runs: list[Run] = field(default_factory=list)
     obstacle: str = ""
     """Why there are no runs."""
@@ -60,24 +56,32 @@ class Reference:
         *,
         user_inputs: Path | None = None,
         target: Target,
+        progress: Callable[[str], object] = lambda detail: None,
     ) -> Self:
         arrays = read_arrays(user_inputs) if user_inputs else {}
+        empty = cls(original, signature, comparison, target, progress)
         try:
-            session = Session(original, target)
+            session = empty._session(original)
         except RuntimeMissing as missing:
-            return cls(original, signature, comparison, target, obstacle=str(missing))
+            return replace(empty, obstacle=str(missing))
         except Refused as refusal:
-            return cls(
-                original, signature, comparison, target, obstacle=f"ONNX Runtime does not load the original: {refusal}"
+            remedy = (
+                "verify on a larger machine"
+                if isinstance(refusal, OutOfMemory)
+                else "check the export, and test the result where it will run"
             )
+            return replace(empty, obstacle=f"ONNX Runtime does not load the original: {refusal}; {remedy}")
         own = [run_user_sample(user_inputs, arrays, session)] if user_inputs else []
-        generated, obstacle = accepted_runs(session, signature, comparison.restrictions)
+        generated, obstacle = accepted_runs(session, signature, comparison.restrictions, progress)
         observed = [(sample.feeds, outputs) for sample, outputs in generated + own]
         layouts = read_layouts(signature, observed) if observed else {}
         if signature.random:  # Apart, since the user's sample may turn the noise off.
-            generated, own = _mark_random(session, generated), _mark_random(session, own)
+            generated, own = mark_random(session, generated), mark_random(session, own)
         interface = Interface(session.inputs, session.outputs)
-        return cls(original, signature, comparison, target, generated + own, obstacle, interface, layouts)
+        return replace(empty, runs=generated + own, obstacle=obstacle, _interface=interface, _layouts=layouts)
+
+    def _session(self, model: Path | onnx.ModelProto, *edits: Edit, **settings: Any) -> Session:
+        return Session(model, self.target, [*edits, *([fix_noise] if self.signature.random else [])], **settings)
 
     def on_own_text(self) -> Self | None:
         """The same check on text that the original writes itself; None for a model that writes none."""
@@ -86,7 +90,7 @@ class Reference:
         generated = [sample for sample, _ in self.runs if not sample.from_user]
         runs = [run for run in self.runs if run[0].from_user]
         try:
-            session = Session(self.original, self.target)
+            session = self._session(self.original)
             for sample, outcome in session.replay(with_own_text(session, self.signature, generated)):
                 if isinstance(outcome, Refused):
                     return None
@@ -100,73 +104,158 @@ class Reference:
         return max(TOLERANCES[self.signature.precision], self.comparison.tolerance or 0)
 
     def check(self, candidate: Path | onnx.ModelProto) -> Verification:
-        verdict = self._check_allowing_noise(candidate)
-        return (
-            replace(verdict, on_target=False)
-            if verdict.where and self.target.on_gpu and not verdict.where.startswith("CUDA")
-            else verdict
-        )
-
-    def _check_allowing_noise(self, candidate: Path | onnx.ModelProto) -> Verification:
         verdict = self._check(candidate)
-        if not self._noise and self._tolerance < (verdict.largest_difference or 0) <= _MOST_NOISE:
+        # Under a lossy flag, a difference is the flag's cost, and no sign of an unstable original.
+        if (
+            verdict.status == "failed"
+            and verdict.numbers_differ
+            and (self.comparison.tolerance is None or self.signature.speaks)
+        ):
+            verdict = self._beyond_rounding(candidate, verdict)
+        if verdict.status == "passed" and self.signature.random:
+            verdict = replace(
+                verdict,
+                reason="; ".join(filter(None, ["both models were fed the same random numbers", verdict.reason])),
+            )
+        on_cpu_only = self.target.on_gpu and verdict.where and not verdict.where.startswith("CUDA")
+        return replace(verdict, on_target=False) if on_cpu_only else verdict
+
+    def _beyond_rounding(self, candidate: Path | onnx.ModelProto, verdict: Verification) -> Verification:
+        """Whether a difference is more than what the original makes of rounding errors."""
+        if not self._noise:
             self._measure_noise()
-            verdict = self._check(candidate)
-        if self._noise and verdict.status == "passed" and (verdict.largest_difference or 0) > self._tolerance:
-            noise = max(self._noise.values())
-            return replace(verdict, reason=f"rounding alone moves the original's outputs by up to {noise:.1e}")
-        return verdict
+            if (verdict.largest_difference or math.inf) <= MOST_NOISE:
+                verdict = self._check(candidate)
+        noise = max(self._noise.values())
+        if verdict.status == "passed":
+            moves = f"rounding alone moves the original's outputs by up to {noise:.1e} of their largest magnitude"
+            return replace(verdict, reason=moves)
+        failed = self.runs[min(verdict.samples, len(self.runs)) - 1][0].label
+        # A deep model may pass the limit on one sample by chance; then the other samples tell.
+        chaotic = noise > max(MOST_NOISE, self._tolerance) or self._noise[failed] * NOISE_MARGIN > max(
+            MOST_NOISE, self._tolerance
+        )
+        if (
+            verdict.status != "failed"
+            or not verdict.numbers_differ
+            or any(isinstance(value, Random) for _, outputs in self.runs for value in outputs.values())
+        ):
+            return verdict
+        return self._by_stages(candidate, verdict, noise if chaotic else None)
+
+    def _by_stages(self, candidate: Path | onnx.ModelProto, verdict: Verification, chaos: float | None) -> Verification:
+        self.progress("comparing stage by stage")
+        stages = Stages(self.original, self.signature, self.comparison, self._tolerance, self._session)
+        try:
+            agreement = stages.compare(candidate, self.runs, chaotic=chaos is not None)
+        except Mismatch as mismatch:
+            return replace(verdict, reason=str(mismatch)) if chaos else verdict
+        except Refused:
+            return verdict
+        if agreement is None and not chaos:
+            return verdict
+        if (whole := self._check(candidate, numbers=False)).status != "passed":
+            return whole
+        if chaos is None:
+            how = (
+                "an ArgMax or TopK flips at a near-tie, "
+                "so its scores were compared, and the rest on the original's scores"
+            )
+        else:
+            size = "in shape" if math.isinf(chaos) else f"by {chaos:.1e} of their largest magnitude"
+            how = f"the original is chaotic: rounding alone changes its own outputs {size}"
+        if agreement is None or agreement.largest is None:
+            return replace(
+                whole,
+                status="unverified",
+                reason=f"{how}; the result runs, so judge its outputs by your task's own measure",
+            )
+        if chaos is not None:
+            how += (
+                f"; so the models were cut at {len(agreement.cuts)} tensors, "
+                "and each stage was compared from the original's values"
+            )
+        if agreement.unstable:
+            shown = ", ".join(map(repr, agreement.unstable[:_UNSTABLE_SHOWN]))
+            how += (
+                "; not compared, as the original is unstable even within their stage: "
+                f"{len(agreement.unstable)} tensors ({shown})"
+            )
+        return Verification("passed", how, agreement.samples, agreement.largest, verdict.where)
 
     def _measure_noise(self) -> None:
         """A deep model magnifies rounding on some inputs. This runs it with other kernels and the last bits changed."""
+        self.progress("measuring the original's own rounding noise")
         samples = [sample for sample, _ in self.runs]
         self._noise = {sample.label: 0.0 for sample in samples}
-        with contextlib.suppress(Refused, Mismatch):  # Without a figure, the tolerance stands.
-            outcomes = Session(self.original, self.target, optimized=False).replay(map(_nudged, samples))
+        with contextlib.suppress(Refused):  # Without a figure, the tolerance stands.
+            outcomes = self._session(self.original, optimized=False).replay(map(nudged, samples))
             for (sample, expected), (_, actual) in zip(self.runs, outcomes):
                 if isinstance(actual, Refused):
                     raise actual
-                self._compare(sample, expected, actual, tally := Tally(math.inf, exact_labels=False))
-                self._noise[sample.label] = tally.largest or 0.0
+                try:
+                    self._compare(sample, expected, actual, tally := Tally(math.inf, exact_labels=False))
+                    self._noise[sample.label] = tally.largest or 0.0
+                except Mismatch:
+                    self._noise[sample.label] = math.inf
 
-    def _check(self, candidate: Path | onnx.ModelProto) -> Verification:
+    def _check(self, candidate: Path | onnx.ModelProto, *, numbers: bool = True) -> Verification:
+        """Without `numbers`, the candidate only has to run, and to be finite where the original is."""
         if self._interface is None:
             return Verification("unverified", self.obstacle)
-        try:
-            session = Session(candidate, self.target)
-        except Refused as refusal:
-            return Verification("failed", f"the result does not load: {refusal}")
         tally = Tally(self._tolerance, self.comparison.tolerance is None, self.comparison.on_average)
-        samples = 0
+        samples, where, comparing = 0, "", False
         try:
+            try:
+                session = self._session(candidate)
+            except OutOfMemory:
+                raise
+            except Refused as refusal:
+                raise Mismatch(f"the result does not load: {refusal}") from None
             interface = Interface(session.inputs, session.outputs)
             freed = check_interface(self._interface, interface, self.signature, self.comparison)
             runs = list(self.runs)
             if freed and not self.signature.random:
                 runs += resized_runs(self.signature, self.runs, self._layouts, freed, self.comparison.length_multiple)
             for (sample, expected), (_, actual) in zip(runs, session.replay(sample for sample, _ in runs)):
+                if isinstance(actual, OutOfMemory):
+                    raise actual
                 if isinstance(actual, Refused):
-                    raise Mismatch(f"the result does not run on {sample.label}: {actual}")
-                samples += 1
-                noise = min(_NOISE_MARGIN * self._noise.get(sample.label, 0), _MOST_NOISE)
+                    return Verification(
+                        "failed", f"the result does not run on {sample.label}: {actual}", samples, tally.largest, where
+                    )
+                samples, where, comparing = samples + 1, session.where, numbers
+                self.progress(f"sample {samples} of {len(runs)}")
+                noise = min(NOISE_MARGIN * self._noise.get(sample.label, 0), MOST_NOISE)
                 tally.tolerance = max(self._tolerance, noise)
-                self._compare(sample, expected, actual, tally)
+                if numbers:
+                    self._compare(sample, expected, actual, tally)
+                elif name := next(
+                    (name for name in expected if is_finite(expected[name]) and not is_finite(actual[name])), None
+                ):
+                    raise Mismatch(f"output {name!r} is not finite where the original is on {sample.label}")
             tally.finish()
         except Mismatch as mismatch:
-            return Verification("failed", str(mismatch), samples, tally.largest, session.where if samples else "")
+            return Verification("failed", str(mismatch), samples, tally.largest, where, numbers_differ=comparing)
+        except OutOfMemory as lack:
+            reason = f"{lack} on the result, after {samples} samples had agreed; verify on a larger machine"
+            return Verification("unverified", reason, samples, tally.largest, where)
         if not samples:
             return Verification("unverified", self.obstacle)
-        doubt = self._doubt(tally)
+        doubt = self._doubt(tally) if numbers else ""
         if self.comparison.on_average and not doubt:
-            average = f"the outputs move by up to {tally.worst_average()[0]:.1e} on average"
-            return Verification("passed", average, samples, tally.largest, session.where)
-        return Verification("unverified" if doubt else "passed", doubt, samples, tally.largest, session.where)
+            average = (
+                f"the outputs move by up to {tally.worst_average()[0]:.1e} "
+                "on average (root mean square error, relative to their own)"
+            )
+            return Verification("passed", average, samples, tally.largest, where)
+        return Verification("unverified" if doubt else "passed", doubt, samples, tally.largest, where)
 
     def _compare(self, sample: Sample, expected: Outputs, actual: Outputs, tally: Tally) -> None:
         try:
             for name, want in expected.items():
                 got, layout = actual[name], self._layouts[name]
-                if isinstance(want, _Random):
+                if isinstance(want, Random):
                     if want.shape not in (None, getattr(got, "shape", None)):
                         raise Mismatch(f"output {name!r} has shape {got.shape}, not {want.shape}")
                 elif isinstance(want, np.ndarray) and isinstance(got, np.ndarray):
@@ -181,48 +270,13 @@ class Reference:
 
     def _doubt(self, tally: Tally) -> str:
         """Why a check that found no difference still does not show that the results are the same."""
-        random = [name for name in self._layouts if all(isinstance(out[name], _Random) for _, out in self.runs)]
+        random = [name for name in self._layouts if all(isinstance(out[name], Random) for _, out in self.runs)]
         if random:
             compared = "the result runs" if tally.largest is None else "the other outputs agree"
-            return f"the model is random: output {random[0]!r} differs between runs of the original; {compared}"
+            return (
+                f"the model is random: output {random[0]!r} differs between runs of the original; "
+                f"{compared}; to compare it, pass --sample-inputs that turn the randomness off"
+            )
         if tally.largest is None:
             return "the original's outputs are empty or not finite on every sample; pass --sample-inputs"
         return ""
-
-
-def _nudged(sample: Sample) -> Sample:
-    """Moves each float32 input to its neighbour. Whole numbers stay, since they may be flags, masks or counts."""
-
-    def nudge(value: Any) -> Any:
-        if getattr(value, "dtype", None) != np.float32:
-            return value
-        return np.where(value == np.round(value), value, np.nextafter(value, np.float32(np.inf)))
-
-    return replace(sample, feeds={name: nudge(value) for name, value in sample.feeds.items()})
-
-
-def _mark_random(session: Session, runs: list[Run]) -> list[Run]:
-    """Replaces the outputs that do not repeat. One that repeats on some sample may do so by chance, so all go."""
-    values: set[str] = set()
-    shapes: set[str] = set()
-    repeated = runs * _REPEATS
-    for (_, first), (_, again) in zip(repeated, session.replay(sample for sample, _ in repeated)):
-        if isinstance(again, Refused):
-            values = shapes = set(first)
-        else:
-            values |= set(_differing(first, again))
-            shapes |= {name for name in first if getattr(first[name], "shape", 0) != getattr(again[name], "shape", 1)}
-        if shapes == values == set(first):  # Nothing is left to compare.
-            break
-    return [
-        (sample, outputs | {name: _Random(None if name in shapes else outputs[name].shape) for name in values})
-        for sample, outputs in runs
-    ]
-
-
-def _differing(first: Outputs, again: Outputs) -> Iterable[str]:
-    for name in first:
-        try:
-            Tally(tolerance=1e-6).compare(name, first[name], again[name])
-        except Mismatch:
-            yield name

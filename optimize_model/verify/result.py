@@ -1,6 +1,6 @@
 """What a verification is asked, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ..runtime.samples import Restrictions
@@ -40,6 +40,8 @@ class Verification:
     """Where the optimized model ran; empty when it did not."""
     on_target: bool = True
     """False when a model for a GPU was checked on the CPU."""
+    numbers_differ: bool = field(default=False, repr=False, compare=False)
+    """Whether it failed on the outputs of the last of the samples, and not on loading, running or the interface."""
 
 
 class Mismatch(Exception):

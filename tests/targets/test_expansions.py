@@ -11,7 +11,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 from optimize_model.runtime import session as runtime
-from optimize_model.runtime.session import Refused, Session
+from optimize_model.runtime.process import Refused
+from optimize_model.runtime.session import Session
 from optimize_model.targets import Target
 from optimize_model.targets.operators import OPERATORS
 

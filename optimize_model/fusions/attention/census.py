@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...graph import facts
-from ...graph.nodes import REFUSAL, attribute, describe, op
+from ...graph.nodes import REFUSAL, attribute, describe, op, producer
 from ...graph.ops import LAYOUT
 from ...graph.program import Program
 from ...graph.tags import Tag
@@ -47,14 +47,21 @@ def _reaches_product(start: ir.Node, neighbours: Callable[[ir.Node], Iterable[ir
     return False
 
 
+def _passes_on(node: ir.Node) -> bool:
+    """Whether the node only moves the probabilities, or guards them against NaN."""
+    return op(node) in (*LAYOUT, "Cast") or (op(node) == "Where" and producer(node.inputs[0], "IsNaN") is not None)
+
+
 def _why_left(program: Program, softmax: ir.Node) -> str:
     if program.disabled & {"attention", "fuse-attention"}:
         return "the attention fusion is disabled"
     if (product := WEIGHS.get(softmax)) is not None and (reason := REFUSAL.get(product)):
         return reason
-    changer = softmax.successors()[0]
-    while op(changer) in (*LAYOUT, "Cast") and (readers := changer.successors()):
-        changer = readers[0]
+    changer = softmax
+    while (changer is softmax or _passes_on(changer)) and (readers := changer.successors()):
+        changer = min(readers, key=lambda reader: op(reader) in ("IsNaN", "Shape"))
+    if "Quantize" in changer.op_type:
+        return f"its probabilities are quantized by {describe(changer)}; optimize the float model, with --quantize int8"
     return f"its probabilities do not reach the values unchanged: see {describe(changer)}"
 
 

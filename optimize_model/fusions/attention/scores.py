@@ -21,6 +21,7 @@ from ...readers.operands import scaled
 from .block import Adjustment, Block, broadcast, for_each_query, read_operand, spread_over
 from .census import WEIGHS
 from .factors import is_separable, weigh_result, weigh_values
+from .fills import is_mild, is_normalized
 from .sinks import Sink, read_sink
 from .write import write
 
@@ -248,7 +249,12 @@ class _Reader:
                 return
             # Zeroing what was masked just before changes only the rows that have no key left.
             masking = Adjustment(kind, self._term(other, index), -math.inf)
-            if [replace(step, number=-math.inf) for step in block.adjustments[-1:] if step.number] == [masking]:
+            hiding = [
+                step
+                for step in block.adjustments[-1:]
+                if step.number and (not is_mild(step, block) or is_normalized(block))
+            ]
+            if [replace(step, number=-math.inf) for step in hiding] == [masking]:
                 block.adjustments[-1], block.guarded = masking, True
                 return
         else:

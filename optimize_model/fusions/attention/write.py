@@ -16,9 +16,12 @@ from ...graph.view import View, build, coalesce, size_of
 from ...readers.masks import HIDES, floor_of, floored, lower_bound
 from ...readers.operands import aligned
 from .block import Adjustment, Block, reshaped
+from .fills import is_mild, is_normalized, keys_for_fills
 from .heads import Heads, read_heads
 from .masks import Mask, hides_zeros, read_mask
 from .sinks import by_head
+
+_SCALES = (1e-30, 1e30)  # the attribute is a float32, and must leave room for the scores
 
 
 class _Cache(NamedTuple):
@@ -33,9 +36,11 @@ def write(g: Builder, block: Block, result_type: ir.DataType) -> tuple[View, dic
     size, value_size = (facts.static(view.shape[-1], "the head size") for view in (block.query, block.value))
     need(block.key.shape[-1] == size, "its queries and keys may differ in size")
     dtype = block.dtype
+    need(_SCALES[0] < abs(block.scale) < _SCALES[1], "its factors together do not fit the type")
     query, bias = _adjusted(g, block, heads, g.cast(build(g, heads.query(block.query)), dtype))
     batch, queries, _ = facts.shape(query)
     views = [heads.keys(block.key), heads.keys(block.value)]
+    views[0] = keys_for_fills(g, block, heads, views[0])
     keys = views[0].shape[2]
 
     caches = [cache for view in views if facts.dtype(view.source) == dtype and (cache := _cache(g, view, queries))]
@@ -113,7 +118,8 @@ def _adjusted(g: Builder, block: Block, heads: Heads, query: ir.Value) -> tuple[
             bias = bias and g.Mul(bias, zeroed[-1])
         elif step.kind in ("keep", "drop"):
             # An overwritten score no longer counts, so the bias must drown it.
-            fill = step.number if step.number == -math.inf else max(min(step.number, floor_of(dtype)), lowest)
+            drowning = step.number if step.number == -math.inf else max(min(step.number, floor_of(dtype)), lowest)
+            fill = step.number if is_mild(step, block) and not is_normalized(block) else drowning
             bias = g.Where(operand, *[bias or zero, g.constant(fill, dtype)][:: 1 if step.kind == "keep" else -1])
         elif step.kind in ("Mul", "Div"):
             dims = facts.shape(query)
@@ -127,7 +133,8 @@ def _adjusted(g: Builder, block: Block, heads: Heads, query: ir.Value) -> tuple[
     for factor in zeroed:
         hides = bias is not None and hides_zeros(g, factor, bias)
         need(hides, f"its scores are multiplied by {describe(factor)}, which is not shown to be a mask")
-        bias = g.Where(g.cast(factor, ir.DataType.BOOL), bias, g.Min(bias, g.constant(floor_of(dtype), dtype)))
+        if is_normalized(block):
+            bias = g.Where(g.cast(factor, ir.DataType.BOOL), bias, g.Min(bias, g.constant(floor_of(dtype), dtype)))
     return query, bias
 
 

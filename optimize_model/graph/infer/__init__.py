@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 
+import onnx
 import onnx_ir as ir
 
 from ...storage import subgraphs
@@ -13,7 +15,7 @@ from ..facts import Fact, fact, set_fact
 from ..nodes import Refusal, op
 from ..sizes import Sizes
 from . import compute, movement, neutral  # noqa: F401  (they register their rules)
-from .call import SHAPE_RULES, Call, Inferred, infers, result_type
+from .call import SHAPE_RULES, TYPED_BY_OPERATOR, Call, Inferred, infers, result_type
 from .contents import infer_contents
 from .fallback import declared_type, infer_by_schema
 
@@ -28,7 +30,8 @@ def infer(node: ir.Node, sizes: Sizes, opset: int, *, trusted: bool) -> None:
     with contextlib.suppress(*_UNKNOWABLE):
         if name in SHAPE_RULES:
             dtype = None if name == "If" else result_type(call, name)
-            outputs[0].dtype = dtype
+            # In case the shape is unknown. Quantizers and integer products give another type than they take.
+            outputs[0].dtype = dtype if _is_result_type(node, dtype) else declared_type(node.outputs[0])
             inferred = SHAPE_RULES[name](call)
             for output, found in zip(outputs, inferred if isinstance(inferred, list) else [inferred]):
                 output.dtype, dims = (found.dtype, found.shape) if isinstance(found, Fact) else (dtype, found)
@@ -43,6 +46,25 @@ def infer(node: ir.Node, sizes: Sizes, opset: int, *, trusted: bool) -> None:
             known.shape = None
         if not known.says_the_same(fact(value)):
             set_fact(value, known)
+
+
+def _is_result_type(node: ir.Node, dtype: ir.DataType | None) -> bool:
+    """Whether `result_type` is right for the node, without the help of its shape rule."""
+    if node.domain:
+        return dtype is not None and dtype.is_floating_point()
+    return node.op_type in TYPED_BY_OPERATOR or _keeps_type(node.op_type)
+
+
+@functools.cache
+def _keeps_type(op_type: str) -> bool:
+    if not onnx.defs.has(op_type):
+        return True  # SimplifiedLayerNormalization
+    schema = onnx.defs.get_schema(op_type)
+    return (
+        bool(schema.inputs)
+        and schema.inputs[0].type_str == schema.outputs[0].type_str
+        and op_type not in ("Loop", "Scan")
+    )
 
 
 @infers("If")

@@ -90,6 +90,13 @@ def infers(*ops: str) -> Callable[[ShapeRule], ShapeRule]:
     return register
 
 
+# Those whose result has a type that `result_type` knows, and that their schemas do not tie to the first input's.
+TYPED_BY_OPERATOR = COMPARISONS | {
+    "ArgMax", "ArgMin", "Cast", "CastLike", "ConstantOfShape", "IsInf", "IsNaN", "NonZero", "RMSNormalization", "Shape",
+    "Size", "Where",
+}  # fmt: skip
+
+
 def result_type(call: Call, name: str) -> ir.DataType | None:
     if name in COMPARISONS or name in ("IsNaN", "IsInf"):
         return ir.DataType.BOOL

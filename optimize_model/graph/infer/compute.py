@@ -74,7 +74,7 @@ def _matmul_integer(call: Call) -> Inferred:
 
 @infers("DynamicQuantizeLinear")
 def _dynamic_quantize(call: Call) -> Inferred:
-    return [Fact(ir.DataType.UINT8, call.shape()), Fact(ir.DataType.FLOAT, ()), Fact(ir.DataType.UINT8, ())]
+    return [Fact(ir.DataType.UINT8, call.fact(0).shape), Fact(ir.DataType.FLOAT, ()), Fact(ir.DataType.UINT8, ())]
 
 
 @infers("Gemm", "ms.FusedGemm")

@@ -33,8 +33,8 @@ def gemm_fast_gelu(g: Builder) -> list[ir.Value]:
 RECORDS = (
     Operator(name="LayerNormalization", cpu=FLOATS, cuda=FLOATS),
     Operator(name="RMSNormalization", cpu=(F32, F16, F64), cuda=FLOATS),
-    Operator(name="ms.SkipLayerNormalization", cpu=FLOATS, cuda=UP_TO_F32, shape=_skip_norm_shape),
-    Operator(name="ms.SkipSimplifiedLayerNormalization", cpu=FLOATS, cuda=UP_TO_F32, shape=_skip_norm_shape),
+    Operator(name="ms.SkipLayerNormalization", cpu=UP_TO_F32, cuda=UP_TO_F32, shape=_skip_norm_shape),
+    Operator(name="ms.SkipSimplifiedLayerNormalization", cpu=UP_TO_F32, cuda=UP_TO_F32, shape=_skip_norm_shape),
     Operator(name="ms.EmbedLayerNormalization", cpu=F32_F16, cuda=F32_F16, typed_by=2, shape=_embedding_shape),
     Operator(name="Gelu", cpu=F32_F16, cuda=FLOATS),
     Operator(name="ms.Gelu", cpu=F32_F16, cuda=FLOATS),

@@ -5,7 +5,7 @@ import random
 from small_graphs import graph
 
 ORDINARY = ["2.0", "0.5", "-1.0", "3.0", "1.0", "0.0", "0.125", "W8", "P8", "W1x1x8", "[1.5]"]
-EXTREME = ["1e-25", "1e25", "1e-12", "1e12", "-10000.0"]
+EXTREME = ["1e-25", "1e25", "1e-12", "1e12"]
 
 
 class ArithmeticGraph:
@@ -35,7 +35,9 @@ class ArithmeticGraph:
         number = self.rng.choice(self.constants)
         if number != "0.0" and self.rng.random() < 0.2:
             return self.emit(f"Div({x}, {number})")
-        return self.either_order(self.rng.choice(["Mul", "Mul", "Mul", "Add", "Sub"]), x, number)
+        # Adding a huge number would leave nothing but rounding errors to compare.
+        operator = "Mul" if number in EXTREME else self.rng.choice(["Mul", "Mul", "Mul", "Add", "Sub"])
+        return self.either_order(operator, x, number)
 
     def other(self, x):
         return self.either_order(

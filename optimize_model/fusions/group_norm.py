@@ -24,7 +24,7 @@ def fuse_group_norm(g: Builder, node: ir.Node) -> Replacement | None:
     if op(node) == "GroupNormalization":
         return _group_norm(g, node, attribute(node, "num_groups"), node.outputs[0])
     norm = private_producer(node.inputs[0], "InstanceNormalization")
-    if norm is None or facts.rank(node.outputs[0]) < 3:
+    if norm is None or min(map(facts.rank, (*node.outputs, *norm.outputs))) < 3:
         return None
     batch, groups = facts.shape(norm.outputs[0])[:2]
     need(facts.shape(node.outputs[0])[0] == batch, "the normalized rows are not those of the batch")

@@ -98,7 +98,7 @@ class _Columns:
         parameters = [None if x is None else facts.array(x) for x in node.inputs[len(data) :]]
         try:
             moved = evaluate(node, [part[(None,) * lead] for part in parts] + parameters, _OBJECT)[value.index() or 0]
-        except (ValueError, IndexError):  # the node itself would fail
+        except (ValueError, IndexError, TypeError):  # the node itself would fail
             return None
         return moved if moved.size == math.prod(sizes) else None
 

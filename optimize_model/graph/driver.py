@@ -17,7 +17,7 @@ from ..storage import subgraphs
 from .builder import Builder
 from .dims import Atom
 from .facts import INFERRED_FROM, UNKNOWN, Fact, fact, set_fact
-from .infer import infer
+from .infer import MALFORMED, infer
 from .infer.fallback import declared_type
 from .nodes import REFUSAL, Refusal, describe, is_used, op, producer, replace_output
 from .program import Program, Step
@@ -95,7 +95,7 @@ class _Driver:
             elif (new := self._replace(Builder(self.program, scope), node, twin.outputs)) is not None:
                 return new
         for rule in self.rules.get(op(node), ()):
-            if (new := self._try(rule, node, scope)) is not None:
+            if (rule.required or not MALFORMED.get(node)) and (new := self._try(rule, node, scope)) is not None:
                 return new
         self.visited.add(node)
         scope.offer_measures(node)

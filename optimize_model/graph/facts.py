@@ -148,7 +148,15 @@ def axis_of(node: ir.Node, default: int, name: str = "axis") -> int:
     """An axis attribute, counted from the front of the first input."""
     axis: int = attribute(node, name, default)
     first = node.inputs[0]
-    return axis if axis >= 0 or first is None else axis + rank(first)
+    if first is None or (axis >= 0 and known_rank(first) is None):
+        return axis
+    return axis if axis == rank(first) and node.op_type == "Flatten" else _from_front(axis, rank(first))
+
+
+def _from_front(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Refusal(f"the axis {axis} is out of range")
+    return axis % rank
 
 
 def reduced_axes(node: ir.Node) -> list[int]:
@@ -157,7 +165,7 @@ def reduced_axes(node: ir.Node) -> list[int]:
     axes = [] if given is None else integers(given)
     if not axes and not attribute(node, "noop_with_empty_axes", 0):
         return list(range(rank(first)))
-    return sorted({axis % rank(first) for axis in axes})
+    return sorted({_from_front(axis, rank(first)) for axis in axes})
 
 
 def permutation(node: ir.Node) -> list[int]:
@@ -167,7 +175,7 @@ def permutation(node: ir.Node) -> list[int]:
 def sliced_axes(node: ir.Node) -> list[int]:
     """The axes that a Slice cuts, in the order of its bounds and counted from the front."""
     (data, starts, *_), given = operands(node), optional(node, 3)
-    return [axis % rank(data) for axis in (range(width(starts)) if given is None else integers(given))]
+    return [_from_front(axis, rank(data)) for axis in (range(width(starts)) if given is None else integers(given))]
 
 
 def slice_steps(node: ir.Node) -> list[int]:

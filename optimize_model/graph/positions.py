@@ -77,6 +77,7 @@ class Positions:
     def gather(self, g: Builder, place: Place) -> ir.Value:
         """The tensor of all the elements that `place` stands for, with size 1 on the axes that it does not follow."""
         value = place.value
+        need(len(place.at) == facts.rank(value), "the positions have another rank")
         followed: dict[int, int] = {}  # our axis: that of the tensor
         origins = {stretched: origin for origin, stretched in self._stretched.items()}
         for axis, entry in enumerate(place.at):

@@ -6,7 +6,7 @@ do not broadcast. Where that matters, the input is expanded to the batch before 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +19,7 @@ from ..graph.ops import BROADCASTING, REDUCTIONS, UNARY
 from ..graph.program import Program
 from ..targets.operators import OPERATORS
 
-_KEEPS_ONE_ROW = UNARY | BROADCASTING | {"Unsqueeze", "Transpose"}
+_KEEPS_ONE_ROW = UNARY | BROADCASTING | {"Expand", "Transpose", "Unsqueeze"}
 _MOST_VALUES = 256
 
 
@@ -29,41 +29,37 @@ def keep_shared_rows(program: Program, main_name: str, names: list[str]) -> None
     if not dims or isinstance(dims[0], int) or not program.steps:
         return
     sharing = [inputs[name] for name in names if (facts.fact(inputs[name]).shape or (None,))[0] == dims[0]]
-    needy = [value for value in sharing if _is_read_by_row(value, dims[0]) and not _broadcasts_still(value)]
-    for value in reversed(needy):
-        _expand(program, value, main)
-    if needy:
+    needy = {
+        value: [
+            use
+            for use in value.uses()
+            if not _broadcasts_at(value, use.node, use.idx) and _is_read_by_row(value, use.node, dims[0])
+        ]
+        for value in reversed(sharing)
+    }
+    for value, uses in needy.items():
+        if uses:
+            _expand(program, value, main, uses)
+    if any(needy.values()):
         rewrite(program)
 
 
-def _own_values(source: ir.Value) -> Iterator[ir.Value]:
-    """The input, and what is computed from it, constants and sizes alone."""
-    found = [source]
-    for value in found:
-        yield value
-        for reader in value.consumers() if len(found) < _MOST_VALUES else ():
-            others = (item for item in reader.inputs if item is not None and item not in found)
-            if op(reader) not in ("Shape", "Size") and all(
-                facts.is_fixed(v) or facts.known_contents(v) for v in others
-            ):
-                found += [result for result in reader.outputs if result not in found]
-
-
-def _is_read_by_row(source: ir.Value, batch: Dim) -> bool:
-    """Whether each row goes with the main input's row. If not, as with texts against images, one row is just one."""
-    own = list(_own_values(source))
-    for value in own:
-        for reader in value.consumers():
-            dims = facts.fact(reader.outputs[0]).shape
-            axes = [dim for dim in dims or () if not set(atoms_of(batch)).isdisjoint(atoms_of(dim))]
-            mixes_rows = len(axes) > 1 or (op(reader) in (*REDUCTIONS, "Concat") and axes != [batch])
-            if (
-                dims is not None
-                and mixes_rows
-                and batch in (facts.fact(value).shape or ())
-                and not _holds_offsets(reader)
-            ):
-                return False
+def _is_read_by_row(source: ir.Value, first: ir.Node, batch: Dim) -> bool:
+    """Whether, through this reader, each row goes with the main input's row. If not, as with texts against images,
+    one row is just one. It follows what is computed from the input, constants and sizes alone.
+    """
+    own, steps = [source], [(source, first)]
+    for value, reader in steps:
+        dims = facts.fact(reader.outputs[0]).shape
+        axes = [dim for dim in dims or () if not set(atoms_of(batch)).isdisjoint(atoms_of(dim))]
+        mixes_rows = len(axes) > 1 or (op(reader) in (*REDUCTIONS, "Concat") and axes != [batch])
+        if dims is not None and mixes_rows and batch in (facts.fact(value).shape or ()) and not _holds_offsets(reader):
+            return False
+        others = (item for item in reader.inputs if item is not None and item not in own)
+        if op(reader) not in ("Shape", "Size") and all(facts.is_fixed(v) or facts.known_contents(v) for v in others):
+            fresh = [result for result in reader.outputs if result not in own and len(own) < _MOST_VALUES]
+            own += fresh
+            steps += [(result, later) for result in fresh for later in result.consumers()]
     return not any(value.is_graph_output() for value in own)
 
 
@@ -71,20 +67,17 @@ def _holds_offsets(node: ir.Node) -> bool:
     return op(node) == "Concat" and facts.known_rank(node.outputs[0]) == 1 and not facts.is_float(node.outputs[0])
 
 
-def _broadcasts_still(value: ir.Value, depth: int = 12) -> bool:
-    """Whether every reader still repeats a single row over the batch by itself."""
-    if value.is_graph_output() or not depth:
+def _broadcasts_at(value: ir.Value, reader: ir.Node, slot: int, depth: int = 12) -> bool:
+    """Whether this reader, or all that follow it, still repeat a single row over the batch by themselves."""
+    if not depth or reader.graph is not value.graph or (op(reader) == "Expand" and slot):
         return False
-    for reader, slot in value.uses():
-        if reader.graph is not value.graph:
-            return False
-        if (record := OPERATORS.get(op(reader))) is not None and record.attention_bias == slot:
-            continue
-        if op(reader) in BROADCASTING and _meets_the_batch(reader, value):
-            continue
-        if op(reader) not in _KEEPS_ONE_ROW or not _broadcasts_still(reader.outputs[0], depth - 1):
-            return False
-    return True
+    if (record := OPERATORS.get(op(reader))) is not None and record.attention_bias == slot:
+        return True
+    if op(reader) in BROADCASTING and _meets_the_batch(reader, value):
+        return True
+    result = reader.outputs[0]
+    passes_on = op(reader) in _KEEPS_ONE_ROW and not result.is_graph_output()
+    return passes_on and all(_broadcasts_at(result, use.node, use.idx, depth - 1) for use in result.uses())
 
 
 def _meets_the_batch(node: ir.Node, value: ir.Value) -> bool:
@@ -95,7 +88,7 @@ def _meets_the_batch(node: ir.Node, value: ir.Value) -> bool:
     )
 
 
-def _expand(program: Program, value: ir.Value, main: ir.Value) -> None:
+def _expand(program: Program, value: ir.Value, main: ir.Value, readers: Sequence[tuple[ir.Node, int]]) -> None:
     """The rules would take these nodes for no-ops, so none runs after this."""
     nodes: list[ir.Node] = []
 
@@ -103,7 +96,6 @@ def _expand(program: Program, value: ir.Value, main: ir.Value) -> None:
         nodes.append(ir.node(op_type, inputs, attributes, name=name, outputs=[ir.Value(name=name)]))
         return nodes[-1].outputs[0]
 
-    readers = list(value.uses())
     target = add("Shape", f"{main.name}_shape", main)
     if facts.shape(main) != facts.shape(value):
         batch = add("Gather", f"{main.name}_batch", target, program.constants.of_array(np.zeros(1, np.int64)))

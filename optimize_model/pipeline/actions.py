@@ -42,10 +42,17 @@ class Actions:
     def keep_shared_rows(self, program: Program) -> None:
         if (main := self.signature.main_input) is None:
             return
-        # Expanding copies. Masks, positions and ids are small; activations are worth it only beside fused attention.
-        roles = [Role.MASK, Role.POSITIONS, Role.IDS]
-        roles += [Role.OTHER, Role.EMBEDDINGS] if any("Attention" in node.op_type for node in program.graph) else []
-        others = [spec.name for spec in self.signature.with_role(*roles) if spec is not main and not spec.is_sequence]
+        # Expanding copies, so it is for masks, positions and ids, and not for activations.
+        small = [
+            spec
+            for spec in self.signature.with_role(Role.OTHER)
+            if not spec.dtype.is_floating_point() or len(spec.shape) <= 2 or 1 in spec.shape[1:]
+        ]
+        is_fused = any("Attention" in node.op_type or "Embed" in node.op_type for node in program.graph.all_nodes())
+        specs = [*self.signature.with_role(Role.MASK, Role.POSITIONS, Role.IDS), *(small if is_fused else ())]
+        others = [
+            spec.name for spec in self.signature.inputs if spec in specs and spec is not main and not spec.is_sequence
+        ]
         shared_rows.keep_shared_rows(program, main.name, others)
 
     def keep_last_logits(self, program: Program) -> None:

@@ -33,6 +33,7 @@ def fold_constants(g: Builder, node: ir.Node) -> Replacement | None:
     need(all(facts.dtype(value) in _EXACT_IN_NUMPY for value in (*inputs, *node.outputs)), "an unusual type")
     dtype = facts.dtype(node.outputs[0])
     if op(node) == "Range":
+        need(all(facts.array(value).size == 1 for value in inputs), "the node would fail")
         start, limit, step = (facts.array(value).item() for value in inputs)
         need(step != 0 and (limit - start) / step * dtype.itemsize <= SMALL, "the range is long")
         return _computed(g, node, dtype)
@@ -65,7 +66,7 @@ def _name(node: ir.Node) -> str | None:
 def _computed(g: Builder, node: ir.Node, dtype: ir.DataType) -> list[ir.Value]:
     try:
         results = evaluate(node, [None if v is None else facts.array(v) for v in node.inputs], dtype.numpy())
-    except (ValueError, IndexError) as error:
+    except (ValueError, IndexError, TypeError) as error:
         raise Refusal("the node would fail") from error
     return [g.constant(result, name=_name(node)) for result in results]
 

@@ -37,8 +37,10 @@ def duplicate_late(g: Builder, node: ir.Node) -> Replacement | None:
 @rules.on("Concat")
 def drop_empty_operands(g: Builder, node: ir.Node) -> Replacement | None:
     """An empty operand adds nothing to a Concat."""
-    axis = attribute(node, "axis")
-    kept = [value for value in operands(node) if (dims := facts.fact(value).shape) is None or dims[axis] != 0]
+    axis, shapes = attribute(node, "axis", 0), [facts.fact(value).shape or () for value in node.inputs]
+    kept = [
+        value for value, dims in zip(operands(node), shapes) if not -len(dims) <= axis < len(dims) or dims[axis] != 0
+    ]
     return g.copy(node, *kept) if 0 < len(kept) < len(node.inputs) else None
 
 

@@ -74,7 +74,13 @@ def covered(
     """True at the elements to compare, in a shape that broadcasts to the output's; None for all of them."""
     real = real_tokens(signature, feeds, layout.at_source)
     rows, tokens = layout.batch_axis, layout.token_axis
-    if real is None or real.all() or rows is None or max(rows, tokens or 0) >= len(shape) or shape[rows] != len(real):
+    if (
+        real is None
+        or real.all()
+        or rows is None
+        or max(rows, tokens or 0) >= len(shape)
+        or len(real) not in (1, shape[rows])
+    ):
         return None
     seeing = sighted(real, signature.causal and not layout.at_source, signature.window)
     spread = [1] * len(shape)

@@ -80,9 +80,11 @@ class Stages:
     def _noise(self, cutting: Edit, recorded: list[Run], layouts: dict[str, Layout]) -> dict[str, float]:
         """With the runtime's optimizations on, so that a fault of theirs does not pass for rounding."""
         session = self.session(self.original, cutting)
-        return self._errors(session, [(nudged(sample), outputs) for sample, outputs in recorded], layouts)
+        return self._errors(
+            session, ((nudged(sample), session.run(session.cast(sample.feeds))) for sample, _ in recorded), layouts
+        )
 
-    def _errors(self, session: Session, recorded: list[Run], layouts: dict[str, Layout]) -> dict[str, float]:
+    def _errors(self, session: Session, recorded: Iterable[Run], layouts: dict[str, Layout]) -> dict[str, float]:
         errors: dict[str, float] = {}
         for sample, expected in recorded:
             actual = session.run(session.cast(sample.feeds))

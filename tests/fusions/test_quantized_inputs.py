@@ -77,7 +77,7 @@ def attention(rest='"", mask', value="x, wv, zero", scale="scale", inputs="", ou
 
 
 def test_integer_projections_join_their_attention():
-    assert optimized(attention()).ops == {"DynamicQuantizeLinear": 1, "QAttention": 1}
+    assert optimized(attention(), disable=["shared-rows"]).ops == {"DynamicQuantizeLinear": 1, "QAttention": 1}
     offsets = np.arange(16, dtype=np.int8)
     assert "QAttention" in optimized(attention("b", "x, wv, zero, z", b=(48,), z=offsets, sq=np.float32(0.01))).ops
 

@@ -11,10 +11,8 @@ from harness import BERT, EXPORTS, assert_same, feeds_for, model_of, optimized
 from storage_models import listing, save
 
 import optimize_model
-from optimize_model import FusionOptions, InputError, NotFusedError, OptionError, VerificationError, optimize
-from optimize_model.graph.nodes import operands
-from optimize_model.graph.rule import RuleSet
-from optimize_model.pipeline import passes, tradeoffs
+from optimize_model import FusionOptions, InputError, NotFusedError, OptionError, optimize
+from optimize_model.pipeline import tradeoffs
 from optimize_model.runtime.session import newest_opset
 
 
@@ -95,8 +93,8 @@ def test_wrong_hints_give_warnings_and_the_same_model():
     wrong = optimize(BERT, model_type="GPT-NeoX", num_heads=11, hidden_size=13, verify=False)
     assert wrong.model == right.model and wrong.model_type == "gpt"
     assert wrong.warnings == [
-        f"--num-heads is 11, but the graph says {heads}; the graph wins",
-        f"--hidden-size is 13, but the graph says {hidden}; the graph wins",
+        f"--num-heads is 11, but the graph says {heads}; the graph wins, so leave the flag out",
+        f"--hidden-size is 13, but the graph says {hidden}; the graph wins, so leave the flag out",
     ]
 
 
@@ -110,38 +108,6 @@ def test_only_a_transformer_needs_attention_to_be_fully_optimized():
     assert optimize(small(), require_fused=True).model_type == "other"
     with pytest.raises(NotFusedError, match="no fused attention operator"):
         optimize(small(), model_type="bert", require_fused=True)
-
-
-@pytest.fixture
-def faulty_rule(monkeypatch):
-    """Adds a rule that drops each Relu; with `required`, one that cannot be turned off."""
-
-    def add(name="drop-relu", required=False):
-        rules = RuleSet(passes.SAVINGS)
-        rules.on("Relu", name=name, required=required)(lambda g, node: g.Abs(operands(node)[0]))
-        monkeypatch.setattr(passes, "SAVINGS", rules)
-
-    return add
-
-
-def test_the_first_rewrite_that_breaks_a_model_is_named(tmp_path, faulty_rule):
-    faulty_rule()
-    (output := tmp_path / "out.onnx").write_bytes(b"old")
-    with pytest.raises(VerificationError) as caught:
-        optimize(small(), output)
-    assert str(caught.value).endswith("breaks it is drop-relu, at Relu 'y'; --disable drop-relu avoids it")
-    assert output.read_bytes() == b"old" and listing(tmp_path) == ["out.onnx"]
-    assert optimize(small(), options=FusionOptions(disable=["drop-relu"])).verification.status == "passed"
-
-
-def test_a_remedy_is_promised_only_if_it_works(faulty_rule):
-    faulty_rule()
-    faulty_rule("its-twin")
-    with pytest.raises(VerificationError, match="--disable drop-relu is not enough"):
-        optimize(small())
-    faulty_rule("lowering", required=True)
-    with pytest.raises(VerificationError, match="no optional rewrite too, so try without --gelu-approximation"):
-        optimize(small(), options=FusionOptions(gelu_approximation=True))
 
 
 @pytest.mark.parametrize(

@@ -260,7 +260,7 @@ def test_int8_does_not_hide_a_faulty_rewrite(monkeypatch):
     faulty.on("Tanh", name="faulty")(lambda g, node: g.Softsign(g.Mul(node.inputs[0], g.scalar(2, node.inputs[0]))))
     monkeypatch.setattr(passes, "SAVINGS", faulty)
     with pytest.raises(VerificationError, match="the first rewrite that breaks it is faulty"):
-        optimize(graph("h = MatMul(x, w) y = Tanh(h)", w=(40, 24)), options=INT8)
+        optimize(graph("h = MatMul(x, w) y = Tanh(h)", w=(40, 24)), options=INT8, strict=True)
 
 
 def test_norms_beside_integer_products_stay_plain_on_the_cpu_only():

@@ -241,5 +241,7 @@ def test_every_pattern_has_a_case():
 def test_pattern(name):
     inputs, body, left, *opset = CATALOGUE[name]
     empty = "Attention" not in left  # attention takes at least one sequence, query and key
-    result = simplified(inputs, body, *opset, target="onnx", special=name not in FINITE_ONLY, empty=empty)
+    result = simplified(
+        inputs, body, *opset, target="onnx", disable=["shared-rows"], special=name not in FINITE_ONLY, empty=empty
+    )
     assert result.ops == ops(left)

@@ -7,12 +7,14 @@ from itertools import pairwise
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
 from optimize_model.runtime import session as runtime
 from optimize_model.runtime.process import Refused
 from optimize_model.runtime.session import Session
+from optimize_model.runtime.worker import operators_on_cpu
 from optimize_model.targets import Target
 from optimize_model.targets.operators import OPERATORS
 
@@ -334,9 +336,10 @@ def test_a_node_past_its_kernels_limits_is_refused(case, limit):
 
 def test_costly_operators_on_the_cpu_are_named():
     text = '<ir_version: 8, opset_import: ["": 17]> g (float[N,N] x) => (int64[2] y) { m = MatMul(x, x) y = Shape(m) }'
-    options = runtime._options()
+    options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    assert runtime.operators_on_cpu(runtime._load(onnx.parser.parse_model(text), options, False)) == ["MatMul"]
+    session = onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), options)
+    assert operators_on_cpu(session) == ["MatMul"]
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")

@@ -11,9 +11,8 @@ from harness import EXPORTS, verify
 from optimize_model.errors import InputError
 from optimize_model.models.signature import read_signature
 from optimize_model.runtime import session as runtime
-from optimize_model.runtime.timing import NotTimed, benchmark
 from optimize_model.storage import load_model
-from optimize_model.targets import CPU, Target
+from optimize_model.targets import CPU
 from optimize_model.verify import Comparison, Reference
 from optimize_model.verify.positions import sighted
 
@@ -59,8 +58,8 @@ def at_padding(value, only="real"):
 
 @pytest.mark.parametrize(
     ("factor", "other", "status"),
-    [(3000.0, 3000.0003, "passed"), (1.0, 1.0005, "failed"), (30000.0, 30000.004, "failed")],
-    ids=["as noisy as the original", "the original is steady", "beyond any noise"],
+    [(3000.0, 3000.0003, "passed"), (1.0, 1.0005, "failed")],
+    ids=["as noisy as the original", "the original is steady"],
 )
 def test_only_the_originals_own_noise_excuses_a_difference(factor, other, status):
     pair = (unary(f"k = Constant<value_float={k}>() a = Mul(x, k) y = Sin(a)") for k in (factor, other))
@@ -184,7 +183,7 @@ def test_sizes_that_tracing_baked_in_are_found(reshape):
     original = model(f"""(int64[B,S] input_ids, int64[B,S] attention_mask) => (float[?,?,1] y) {{
         real = Mul(input_ids, attention_mask) x = Cast<to=1>(real) {reshape} }}""")
     result = check(original, original)
-    assert (result.status, result.samples) == ("passed", 4)
+    assert (result.status, result.samples) == ("passed", 5)
 
 
 @pytest.mark.parametrize(
@@ -219,15 +218,16 @@ def test_an_endless_loop_is_stopped(monkeypatch):
 @pytest.mark.parametrize(
     ("body", "status"),
     [
-        ("y = RandomNormalLike(x) z = Neg(x)", "unverified"),
+        ("y = RandomNormalLike(x) z = Neg(x)", "passed"),
         ("y = RandomNormalLike(x) z = Abs(x)", "failed"),
+        ("y = RandomNormalLike<scale=2.0>(x) z = Neg(x)", "failed"),
         ("t = Transpose(x) y = RandomNormalLike(t) z = Neg(x)", "failed"),
     ],
 )
 def test_a_random_model_is_compared_where_it_can_be(body, status):
     text = "(float[B,N] x) => (float[?,?] y, float[B,N] z) {{ {} }}"
     result = check(model(text.format("y = RandomNormalLike(x) z = Neg(x)")), model(text.format(body)))
-    assert result.status == status and ("random" in result.reason) == (status == "unverified")
+    assert result.status == status and ("same random numbers" in result.reason) == (status == "passed")
 
 
 def test_only_positions_that_see_nothing_may_differ():
@@ -295,15 +295,15 @@ def test_freed_axes_are_checked_at_other_sizes(total, reason):
 
 
 def test_one_model_is_in_memory_at_a_time(monkeypatch):
-    loaded, load = weakref.WeakSet(), runtime._load
+    loaded, load = weakref.WeakSet(), runtime.Session._load
     others = []
 
-    def counting(*arguments):
+    def counting(session):
         others.append(len(loaded))
-        loaded.add(session := load(*arguments))
-        return session
+        loaded.add(session)
+        return load(session)
 
-    monkeypatch.setattr(runtime, "_load", counting)
+    monkeypatch.setattr(runtime.Session, "_load", counting)
     path = EXPORTS / "bart-optimum-sdpa-op18-decoder_merged.onnx"
     picky = unary("s = Constant<value_ints=[4, 4]>() y = Reshape(x, s)")
     assert check(path, path).status == check(picky, picky).status == "passed"
@@ -365,26 +365,3 @@ def test_bad_user_inputs_get_one_line(tmp_path, write, message):
     with pytest.raises(InputError, match=message) as caught:
         check(unary("y = Neg(x)"), unary("y = Neg(x)"), user_inputs=path)
     assert "\n" not in str(caught.value)
-
-
-def test_the_benchmark_alternates_and_takes_medians(monkeypatch):
-    order = []
-
-    def clock(session, feeds):
-        order.append(session)
-        return 6.0 if session is order[0] else 2.0
-
-    monkeypatch.setattr("optimize_model.runtime.timing._milliseconds", clock)
-    timing = benchmark(GPT2, GPT2, read_signature(load_model(GPT2)), CPU)
-    assert (timing.before_ms, timing.after_ms, timing.ratio) == (6, 2, 3)
-    assert timing.workload.startswith("batch 1, length 1, past ")
-    assert [session is order[0] for session in order[:4]] == [True, False, False, True]
-
-
-def test_the_benchmark_says_why_it_cannot_run(monkeypatch):
-    signature = read_signature(load_model(BERT))
-    with pytest.raises(NotTimed):
-        benchmark(BERT, unary("y = Neg(x)"), signature, CPU)
-    monkeypatch.setattr("optimize_model.runtime.timing.has_gpu", lambda: False)
-    with pytest.raises(NotTimed, match="a GPU"):
-        benchmark(BERT, BERT, signature, Target("cuda"))

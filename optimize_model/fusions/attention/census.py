@@ -49,7 +49,8 @@ def _reaches_product(start: ir.Node, neighbours: Callable[[ir.Node], Iterable[ir
 
 def _passes_on(node: ir.Node) -> bool:
     """Whether the node only moves the probabilities, or guards them against NaN."""
-    return op(node) in (*LAYOUT, "Cast") or (op(node) == "Where" and producer(node.inputs[0], "IsNaN") is not None)
+    is_guard = op(node) == "Where" and producer(node.inputs[0], "IsNaN") and facts.known_scalar(node.inputs[1]) == 0
+    return op(node) in (*LAYOUT, "Cast") or bool(is_guard)
 
 
 def _why_left(program: Program, softmax: ir.Node) -> str:

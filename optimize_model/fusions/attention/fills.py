@@ -7,11 +7,14 @@ makes their score the fill exactly.
 
 from __future__ import annotations
 
+import functools
+import math
+
 import onnx_ir as ir
 
 from ...graph import facts
 from ...graph.builder import Builder
-from ...graph.nodes import need, op
+from ...graph.nodes import op
 from ...graph.ops import NORMS
 from ...graph.view import View, build
 from ...readers.masks import is_absolute
@@ -45,15 +48,26 @@ def _is_bounded(value: ir.Value, cache_too: bool) -> bool:
     return True
 
 
-def keys_for_fills(g: Builder, block: Block, heads: Heads, keys: View) -> View:
-    """The keys (batch, groups, keys, size), with zeros where a mild fill overwrites their scores."""
+def with_exact_fills(
+    g: Builder, block: Block, heads: Heads, views: list[View], bias: ir.Value | None
+) -> tuple[list[View], ir.Value | None] | None:
+    """Keys and values (batch, groups, keys, size) and a bias that give the scores exactly; None if those given do."""
     mild = [step for step in block.adjustments if is_mild(step, block)]
-    for step in () if not mild or is_normalized(block) else mild:
-        assert step.operand is not None
-        condition = build(g, heads.scores(step.operand))
-        batch, *others, count = facts.shape(condition)
-        reason = "its mask overwrites scores with a number that its unnormalized scores could go below"
-        need(others == [1, 1], reason)
-        kept, x = g.cast(g.reshape(condition, (batch, 1, count, 1)), ir.DataType.BOOL), build(g, keys)
-        keys = View.of(g.Where(kept, *[x, g.constant(0, facts.dtype(x))][:: 1 if step.kind == "keep" else -1]))
-    return keys
+    if not mild or bias is None or is_normalized(block):
+        return None
+    conditions = [
+        (step.kind, g.cast(build(g, heads.scores(step.operand)), ir.DataType.BOOL)) for step in mild if step.operand
+    ]
+    kept = functools.reduce(
+        g.And, (condition if kind == "keep" else g.Not(condition) for kind, condition in conditions)
+    )
+    (batch, *others, count), (keys, values) = facts.shape(kept), (build(g, view) for view in views)
+    zero = g.scalar(0, keys)
+    if others == [1, 1]:
+        return [View.of(g.Where(g.reshape(kept, (batch, 1, count, 1)), keys, zero)), views[1]], bias
+    # Where it depends on the query, each key gets a twin of zeros, and each query sees one of the two.
+    never = g.scalar(-math.inf, bias)
+    halves = (g.Where(kept, bias, never), g.Where(kept, never, bias))
+    halves_in_full = (g.expand(half, (*facts.shape(half)[:-1], views[0].shape[2])) for half in halves)
+    doubled = (g.Concat(keys, g.expand(zero, facts.shape(keys)), axis=2), g.Concat(values, values, axis=2))
+    return [View.of(value) for value in doubled], g.Concat(*halves_in_full, axis=-1)

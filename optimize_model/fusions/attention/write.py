@@ -16,7 +16,7 @@ from ...graph.view import View, build, coalesce, size_of
 from ...readers.masks import HIDES, floor_of, floored, lower_bound
 from ...readers.operands import aligned
 from .block import Adjustment, Block, reshaped
-from .fills import is_mild, is_normalized, keys_for_fills
+from .fills import is_mild, is_normalized, with_exact_fills
 from .heads import Heads, read_heads
 from .masks import Mask, hides_zeros, read_mask
 from .sinks import by_head
@@ -40,11 +40,12 @@ def write(g: Builder, block: Block, result_type: ir.DataType) -> tuple[View, dic
     query, bias = _adjusted(g, block, heads, g.cast(build(g, heads.query(block.query)), dtype))
     batch, queries, _ = facts.shape(query)
     views = [heads.keys(block.key), heads.keys(block.value)]
-    views[0] = keys_for_fills(g, block, heads, views[0])
+    exact = with_exact_fills(g, block, heads, views, bias)
+    views, bias = exact or (views, bias)
     keys = views[0].shape[2]
 
     caches = [cache for view in views if facts.dtype(view.source) == dtype and (cache := _cache(g, view, queries))]
-    if len(caches) == 2 and caches[0].present is not caches[1].present:
+    if not exact and len(caches) == 2 and caches[0].present is not caches[1].present:
         views = [
             reshaped(View.of(cache.new), (*view.shape[:2], queries, view.shape[3]))
             for cache, view in zip(caches, views)

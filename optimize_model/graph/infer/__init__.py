@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterator
 
 import onnx
 import onnx_ir as ir
@@ -14,20 +15,23 @@ from ..evaluate import FOLDABLE
 from ..facts import Fact, fact, set_fact
 from ..nodes import Refusal, op
 from ..sizes import Sizes
+from ..tags import Tag
 from . import compute, movement, neutral  # noqa: F401  (they register their rules)
 from .call import SHAPE_RULES, TYPED_BY_OPERATOR, Call, Inferred, infers, result_type
 from .contents import infer_contents
 from .fallback import declared_type, infer_by_schema
 
 # A malformed node, like an unknown shape, costs its facts and never the run.
-_UNKNOWABLE = (Refusal, ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+MALFORMED = Tag[bool]("malformed")  # on a node that fails whenever it runs; no rule looks at it
+_UNKNOWABLE = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
 def infer(node: ir.Node, sizes: Sizes, opset: int, *, trusted: bool) -> None:
     """Sets the facts of the outputs. A fact that has not changed stays the same object."""
     name, call = op(node), Call(node, sizes, trusted=trusted)
     outputs = [Fact() for _ in node.outputs]
-    with contextlib.suppress(*_UNKNOWABLE):
+    MALFORMED.clear(node)
+    with contextlib.suppress(Refusal), _noting_malformation(node):
         if name in SHAPE_RULES:
             dtype = None if name == "If" else result_type(call, name)
             # In case the shape is unknown. Quantizers and integer products give another type than they take.
@@ -46,6 +50,14 @@ def infer(node: ir.Node, sizes: Sizes, opset: int, *, trusted: bool) -> None:
             known.shape = None
         if not known.says_the_same(fact(value)):
             set_fact(value, known)
+
+
+@contextlib.contextmanager
+def _noting_malformation(node: ir.Node) -> Iterator[None]:
+    try:
+        yield
+    except _UNKNOWABLE:
+        MALFORMED.set(node, True)
 
 
 def _is_result_type(node: ir.Node, dtype: ir.DataType | None) -> bool:

@@ -18,7 +18,7 @@ def _block_product_shape(call: Call) -> Inferred:
 
 RECORDS = (
     Operator(name="ms.DynamicQuantizeMatMul", cpu=(F32,), shape=weight_product_shape),
-    Operator(name="ms.MatMulIntegerToFloat", cpu=(UINT8, INT8), shape=_integer_product_shape),
+    Operator(name="ms.MatMulIntegerToFloat", cpu=(UINT8,), shape=_integer_product_shape),
     Operator(name="ms.MatMulNBits", cpu=F32_F16, cuda=UP_TO_F32, shape=_block_product_shape),
     Operator(name="ms.QAttention", cpu=(UINT8,), cuda=(INT8,), shape=projecting_shape),
 )

@@ -3,13 +3,13 @@
 import onnx_ir as ir
 
 _LACKING = {
-    "BFLOAT16": "Add Clip Conv ConvTranspose CumSum Div Equal Expand Gemm Greater GreaterOrEqual LeakyRelu Less MatMul "
+    "BFLOAT16": "Add Conv ConvTranspose CumSum Div Equal Expand Gemm Greater GreaterOrEqual LeakyRelu Less MatMul "
     "Max Min Mul Neg NonZero ReduceMax ReduceMean ReduceSum Sigmoid Softmax Sqrt Sub Sum TopK Where",
-    "DOUBLE": "Conv ConvTranspose LeakyRelu NonZero",
+    "DOUBLE": "Conv ConvTranspose NonZero",
     "BOOL": "Where",
     "INT8": "NonZero",
-    "INT16": "Clip Max Min NonZero Pad Where",
-    "UINT16": "Clip Max Min NonZero Pad TopK Where",
+    "INT16": "Max Min NonZero Pad Where",
+    "UINT16": "Max Min NonZero Pad TopK Where",
     "INT32": "Gemm",
     "UINT32": "CumSum Gemm NonZero ReduceMax ReduceMean ReduceSum TopK",
     "INT64": "Gemm",

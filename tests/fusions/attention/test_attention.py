@@ -280,7 +280,7 @@ def mixing_heads(result, source):
         ({"softmax": SOFTMAX + "y1 = ReduceMean(p, [1]);"}, "also read by ReduceMean"),
         ({"softmax": "r = Softmax<axis=-1>(s); p = Mul(r, r);"}, "changes its probabilities"),
         ({"softmax": "r = Softmax<axis=-1>(s); p = Sqrt(r);"}, "see Sqrt"),
-        ({"softmax": GUARDED.replace("0.0", "0.5")}, "see IsNaN"),
+        ({"softmax": GUARDED.replace("0.0", "0.5")}, "see Where"),
         ({"softmax": REAL + "r = Softmax<axis=-1>(s); p = Where(real, r, 0.5);"}, "changes its probabilities"),
         ({"softmax": CAUSAL + "r = Softmax<axis=-1>(s); p = Where(earlier, r, 0.0);"}, "by query and by key"),
         ({"softmax": "r = Softmax<axis=-1>(s); t = ReduceSum(r, [2]); p = Div(r, t);"}, "also read by ReduceSum"),

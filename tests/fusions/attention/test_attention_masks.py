@@ -20,7 +20,7 @@ from attention_graphs import (
     repeated,
     with_cache,
 )  # fmt: skip
-from harness import SIZES, feeds_for, session_of
+from harness import SIZES, assert_same, feeds_for, rewritten, session_of
 from small_graphs import ops
 
 FLOATS = "u = Unsqueeze(attention_mask, [1, 2]); f = Cast<to=1>(u); padding = Sub(1.0, f);"
@@ -50,7 +50,6 @@ def form(result):
         FLOATS + "bias = Mul(padding, 1e9); s = Sub(dots, bias);",
         FLOATS + f"pad = Cast<to=9>(padding); bias = Where(pad, {LOWEST}, padding); s = Add(bias, dots);",
         FLOATS + "pad = Equal(u, 0); s = Where(pad, -1e9, dots);",
-        FLOATS + "kept = Mul(dots, f); bias = Mul(padding, -1e4); s = Add(kept, bias);",
         FLOATS + "low = Mul(padding, -1e4); bias = Add(low, 1e-9); s = Add(dots, bias);",
         SIZE + FLAT_GATHER + hiding("real"),
         REAL + AHEAD + "always = GreaterOrEqual(column, 0); both = And(always, real);" + hiding("both"),
@@ -59,7 +58,31 @@ def form(result):
 def test_padding_is_a_key_mask(scores):
     result = fused(block(scores, inputs=MASKED, operands=PROJECTED))
     assert form(result) == {"mask"}
-    assert result.ops.total() <= 4
+    assert result.ops.total() <= 6  # with a Shape and an Expand, for a mask of one row
+
+
+NORMALIZED = "normal = LayerNormalization(x, P32);" + PROJECTED.replace("(x,", "(normal,")
+OVERWRITING = {
+    "keys": REAL + "s = Where(real, dots, -1e4);",
+    "keys, multiplied": FLOATS + "kept = Mul(dots, f); bias = Mul(padding, -1e4); s = Add(kept, bias);",
+    "causal": CAUSAL + "later = Not(earlier); t = Where(later, -1e4, dots); s = Mul(t, 2.0);",
+}
+
+
+@pytest.mark.parametrize("target", ["cpu", "onnx"])
+@pytest.mark.parametrize("name", OVERWRITING)
+def test_a_mild_fill_that_overwrites_a_score_is_exact_on_large_scores(name, target):
+    model = block(OVERWRITING[name], inputs=MASKED, operands=PROJECTED)
+    feeds = [feeds_for(model, {"B": 3, "S": length}) for length in (1, 2, 5)]
+    result = rewritten(model, target)
+    assert result.blocks.fused == 1
+    assert_same(model, result.model, feeds + [feed | {"x": feed["x"] * 300} for feed in feeds])
+
+
+@pytest.mark.parametrize("name", OVERWRITING)
+def test_after_a_norm_a_mild_fill_simply_hides_the_key(name):
+    result = fused(block(OVERWRITING[name], inputs=MASKED, operands=NORMALIZED))
+    assert form(result) == ({"causal"} if name == "causal" else {"mask"})
 
 
 def test_masking_the_probabilities_again():
@@ -79,8 +102,8 @@ def test_masking_the_probabilities_again():
     ],
 )  # fmt: skip
 def test_causality_is_a_flag(scores, table):
-    result = fused(block(scores, operands=PROJECTED, **({} if table is None else {"table": table})))
-    assert result.ops == ops("Attention")
+    result = fused(block(scores, operands=NORMALIZED, **({} if table is None else {"table": table})))
+    assert result.ops == ops("LayerNormalization Attention")
     assert form(result) == {"causal"}
 
 
@@ -143,6 +166,14 @@ def test_a_mask_that_0_and_1_would_not_affect_holds_other_numbers(scores):
     inputs = X + ", float[B,S] attention_mask"
     model = block("u = Unsqueeze(attention_mask, [1, 2]);" + scores, inputs=inputs, operands=PROJECTED)
     feeds = feeds_for(model, {"B": 1, "S": 3}) | {"attention_mask": np.float32([[0, -1e4, 0]])}
+    fused(model, feeds=[feeds])
+    assert form(fused(model, feeds=[feeds], remove_padding=True)) == {"bias"}
+
+
+def test_a_float_mask_may_weigh_its_tokens():
+    scores = "u = Unsqueeze(attention_mask, [1, 2]); pad = Sub(1.0, u); bias = Mul(pad, -1e4); s = Add(dots, bias);"
+    model = block(scores, inputs=X + ", float[B,S] attention_mask", operands=PROJECTED)
+    feeds = feeds_for(model, {"B": 1, "S": 3}) | {"attention_mask": np.float32([[0.9999, 1, 0.5]])}
     assert form(fused(model, feeds=[feeds])) == {"bias"}
 
 

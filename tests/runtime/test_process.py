@@ -1,0 +1,66 @@
+"""The runtime may hang, crash or run out of memory; the command goes on."""
+
+import os
+import signal
+import time
+
+import pytest
+from command import small, start
+from harness import feeds_for, model_of
+from storage_models import listing, save
+
+from optimize_model import optimize
+from optimize_model.runtime import session as runtime
+from optimize_model.runtime.process import OutOfMemory, Process, Refused, process
+from optimize_model.runtime.session import Session
+
+
+def hanging():
+    """ONNX's shape inference never finishes with two ellipses in one operand."""
+    return model_of('g (float[2,3,3] a) => (float[2,3,3] y) { y = Einsum<equation = "...i...j,...jk->...ik">(a, a) }')
+
+
+def test_a_load_that_hangs_is_stopped_by_the_time_limit(monkeypatch):
+    monkeypatch.setattr(runtime, "LOAD_LIMIT_SECONDS", 1.0)
+    verification = optimize(hanging()).verification
+    assert verification.status == "unverified" and "loading took more than 1 s" in verification.reason
+
+
+def test_a_load_that_hangs_is_stopped_by_sigterm(tmp_path):
+    command = start(save(hanging(), tmp_path / "in.onnx"), tmp_path / "out.onnx")
+    while command.poll() is None and not list(tmp_path.glob(".*/model.onnx")):
+        time.sleep(0.05)
+    time.sleep(0.5)
+    command.terminate()
+    assert command.communicate(timeout=20)[1] == "error: interrupted\n"
+    assert (command.returncode, listing(tmp_path)) == (128 + signal.SIGTERM, ["in.onnx"])
+
+
+@pytest.mark.parametrize(("number", "error"), [(signal.SIGSEGV, "crashed"), (signal.SIGKILL, "memory runs out")])
+def test_a_crash_costs_one_run(number, error, monkeypatch):
+    session, feeds, send = Session(small()), feeds_for(small(), {}), Process._send
+    with monkeypatch.context() as patch, pytest.raises(Refused, match=error):
+        patch.setattr(
+            Process, "_send", lambda self, message: (os.kill(process()._child.pid, number), send(self, message))
+        )
+        session.run(feeds)
+    assert session.run(feeds)["y"].shape == (3, 32)
+
+
+def test_running_out_of_memory_is_no_difference(monkeypatch):
+    run = Session.run
+
+    def starved(session, feeds):
+        if not isinstance(session._model, os.PathLike):
+            return run(session, feeds)
+        raise OutOfMemory("ONNX Runtime ran out of memory")
+
+    monkeypatch.setattr(Session, "run", starved)
+    result = optimize(small())
+    assert result.verification.status == "unverified" and "ran out of memory" in result.verification.reason
+
+
+def test_a_failed_allocation_is_told_from_other_errors():
+    model = model_of("g (int64[1] n) => (float[?] y) { y = ConstantOfShape(n) }")
+    with pytest.raises(OutOfMemory):
+        Session(model).run({"n": feeds_for(model, {})["n"] * 0 + 2**50})

@@ -45,9 +45,14 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 )
 @click.option(
     "--target",
-    type=click.Choice(["cpu", "cuda", "onnx"], case_sensitive=False),
+    type=click.Choice(["cpu", "cuda", "onnx", "web"], case_sensitive=False),
     default="cpu",
-    help="Where the model will run; cpu by default. onnx writes standard operators only.",
+    help="Where the model will run; cpu by default. onnx writes standard operators only; web is for onnxruntime-web.",
+)
+@click.option(
+    "--runtime",
+    metavar="VERSION",
+    help="The oldest ONNX Runtime to write for, from 1.19; the installed one by default.",
 )
 @click.option("--num-heads", metavar="N", type=click.IntRange(0), help="A hint; where the graph differs, it wins.")
 @click.option("--hidden-size", metavar="N", type=click.IntRange(0), help="A hint, likewise.")

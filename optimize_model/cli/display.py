@@ -116,6 +116,9 @@ class Display:
         self._kernels(result["attention"]["kernels"])
         for shortfall in () if left else result["shortfalls"]:
             self._line("not fully optimized", shortfall, "yellow")
+        self._line(
+            "runtime", f"needs ONNX Runtime {result['runtime']['oldest']} or later ({result['runtime']['reason']})"
+        )
         for flag, change in result["changes"].items():
             self._line(flag, change, "magenta")
         for note in result["notes"]:

@@ -79,6 +79,7 @@ def _result(result: Result) -> dict[str, Any]:
     return {
         "model_type": result.model_type,
         "target": result.target,
+        "runtime": dataclasses.asdict(result.runtime),
         "fully_optimized": result.fully_optimized,
         "shortfalls": result.shortfalls,
         "attention": {

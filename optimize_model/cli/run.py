@@ -11,6 +11,7 @@ from ..bundles import folders
 from ..errors import OptimizeError, OptionError
 from ..pipeline.job import check_choices
 from ..storage import check_writable, copy_atomically, entry, is_among, make_folder, write_atomically
+from ..targets import Target
 from .display import Display
 from .report import Entry, attempt, explained, is_report, to_json
 from .workers import Stopped, attempt_all, signals_as_exceptions
@@ -36,6 +37,7 @@ def run(
     try:
         with signals_as_exceptions():
             check_choices(arguments["model_type"], arguments["options"])
+            Target.chosen(arguments["target"], arguments["runtime"], lambda: None)
             models, others = folders.contents(source, output) if is_folder else ([], [])
             if arguments["sample_inputs"] and len(models) > 1:
                 raise OptionError("--sample-inputs suits one model, and the folder has several; optimize them singly")

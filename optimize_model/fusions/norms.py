@@ -29,7 +29,8 @@ from ..graph.rule import Replacement, RuleSet
 from ..readers.algebra import agree, mentions, polynomial, power_of, times_term, upstream
 from ..readers.moments import Spread, is_mean, kept_shape, mean_square, of_centred, read_spreads
 from ..readers.operands import is_single, need_product_in_range, unexpanded, uniform
-from ..targets.kernels import has_kernel, need_kernel
+from ..targets.kernels import need_kernel
+from ..targets.rms_norm import decomposed, has_rms_norm
 
 rules = RuleSet()
 
@@ -94,7 +95,8 @@ def _plain_norm(g: Builder, x: ir.Value, axes: list[int], epsilon: float, *, cen
         if (facts.fact(rows).shape or ())[-1:] == (product(dims[axes[0] :]),):
             return g.reshape(_plain_norm(g, rows, [facts.rank(rows) - 1], epsilon, centred=centred), dims)
     need(dtype != ir.DataType.DOUBLE, "the fused norms keep their statistics in float32")
-    need_kernel(g.program, name, dtype)
+    if centred or not has_rms_norm(g.program, dtype):
+        need_kernel(g.program, name, dtype)
     columns = [facts.static(dim, "the normalized size") for dim in dims[axes[0] :]]
     need(0 < math.prod(columns) <= _MAX_COLUMNS, "a scale for so many columns would be a large weight")
     return g.op(name, x, g.constant(np.ones(columns), dtype, "ones"), axis=-len(axes), epsilon=float(epsilon))
@@ -155,7 +157,8 @@ def absorb_casts(g: Builder, node: ir.Node) -> Replacement | None:
     x = operands(widening)[0]
     if facts.dtype(x) != half or facts.dtype(widening.outputs[0]) != ir.DataType.FLOAT:
         return None
-    need_kernel(g.program, op(norm), half)
+    if op(norm) == "LayerNormalization" or not has_rms_norm(g.program, half):
+        need_kernel(g.program, op(norm), half)
     weights = [weight for weight in norm.inputs[1:] if weight is not None]
     for weight in weights:
         widened = (cast := producer(weight, "Cast")) is not None and facts.dtype(operands(cast)[0]) == half
@@ -182,11 +185,9 @@ def standard_rms_norm(g: Builder, node: ir.Node) -> Replacement | None:
     need(only_first_output_used(node), "its statistics are read")
     x, scale = operands(node)
     axis, epsilon = attribute(node, "axis", -1), attribute(node, "epsilon", 1e-5)
-    if facts.dtype(x) == facts.dtype(scale) and has_kernel(g.program, "RMSNormalization", facts.dtype(x)):
+    if facts.dtype(x) == facts.dtype(scale) and has_rms_norm(g.program, facts.dtype(x)):
         return g.RMSNormalization(x, scale, axis=axis, epsilon=epsilon)
-    wide = g.cast(x, ir.DataType.FLOAT) if facts.dtype(x) in facts.HALF_TYPES else x
-    square = g.ReduceMean(g.Mul(wide, wide), list(range(facts.axis_of(node, -1), facts.rank(x))))
-    return g.Mul(g.cast(g.Div(wide, g.Sqrt(g.Add(square, g.scalar(epsilon, wide)))), facts.dtype(scale)), scale)
+    return decomposed(g, node)
 
 
 @rules.on("ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization", required=True)

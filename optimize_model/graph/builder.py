@@ -72,12 +72,14 @@ class Builder:
         """The first output of the same operator on other inputs."""
         return self.op(op(node), *inputs, **{**attributes(node), **changes})
 
-    def discard(self) -> None:
-        for node in self.created:
+    def discard(self, keep: int = 0) -> None:
+        """Takes back all nodes but the first few."""
+        gone = set(self.created[keep:])
+        for node in gone:
             for index in range(len(node.inputs)):
                 node.replace_input_with(index, None)
-        self.created.clear()
-        self._own.clear()
+        del self.created[keep:]
+        self._own = {key: node for key, node in self._own.items() if node not in gone}
 
     def constant(self, data: Any, dtype: ir.DataType | None = None, name: str | None = None) -> ir.Value:
         """An array as it is; anything else as `dtype`, which defaults to int64."""

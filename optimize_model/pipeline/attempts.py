@@ -12,7 +12,9 @@ import onnx_ir as ir
 
 from ..options import FusionOptions
 from ..precision.float16.plan import SENSITIVE
+from ..runtime.session import installed_version
 from ..storage import Staged, load_model, stage
+from ..targets.releases import OLDEST
 from ..verify import Reference, Verification
 from ..verify.assumptions import forget_shapes, stale_shape
 from . import tradeoffs
@@ -81,6 +83,12 @@ class _Judge:
 
     def __call__(self, job: Job, rewritten: Rewritten, candidate: Path) -> Verification | Plan:
         job.progress("verifying")
+        if (installed := installed_version()) and installed < (oldest := rewritten.oldest).version > OLDEST:
+            reason = (
+                f"it needs ONNX Runtime {oldest.version} ({oldest.reason}), and {installed} is installed; "
+                "verify it where that one is"
+            )
+            return Verification("unverified", reason)
         if job.options.quantize:
             return self._quantized(job, candidate)
         reference = self._reference

@@ -12,6 +12,7 @@ import onnx
 from ..errors import NotFusedError, OptionError, VerificationError
 from ..options import FusionOptions
 from ..runtime.process import free_dropped_sessions
+from ..runtime.session import installed_version
 from ..runtime.timing import Workload
 from ..storage import check_writable, refuse_to_overwrite
 from ..targets import Target
@@ -20,6 +21,7 @@ from .job import Job
 from .progress import Progress
 from .result import Result
 
+_NO_BROWSER = "the graph was checked on the installed runtime's CPU provider, and did not run in a browser"
 _NO_GPU = (
     "the graph was checked on the CPU and did not run on a GPU; "
     "to check CUDA's kernels too, run this command with optimize-model[gpu] on a machine that has one"
@@ -31,7 +33,8 @@ def optimize(
     output: str | os.PathLike[str] | None = None,
     *,
     model_type: str = "auto",
-    target: Literal["cpu", "cuda", "onnx"] = "cpu",
+    target: Literal["cpu", "cuda", "onnx", "web"] = "cpu",
+    runtime: str | None = None,
     options: FusionOptions | None = None,
     num_heads: int | None = None,
     hidden_size: int | None = None,
@@ -56,7 +59,13 @@ def optimize(
     destination = None if output is None or dry_run else Path(output)
     workload = _workload(benchmark, sample_inputs, threads=threads, batch=batch, length=length)
     job, model = Job.load(
-        source, model_type, Target(target), options or FusionOptions(), sample_inputs, Progress(progress), strict
+        source,
+        model_type,
+        Target.chosen(target, runtime, installed_version),
+        options or FusionOptions(),
+        sample_inputs,
+        Progress(progress),
+        strict,
     )
     job.check_opset(will_run=verify)
     if destination:
@@ -70,7 +79,13 @@ def optimize(
         result = job.describe(rewritten, staged.size, num_heads, hidden_size)
         result.verification = verification
         if not verification.on_target:
-            result.notes.append(_NO_GPU)
+            result.notes.append(_NO_BROWSER if job.target.in_browser else _NO_GPU)
+        if (
+            verification.status == "passed"
+            and job.target.is_tuned_for_cpu
+            and (ran := installed_version()) != job.target.version
+        ):
+            result.notes.append(f"the check ran on the installed ONNX Runtime {ran}, and not on {job.target.version}")
         if benchmark and verification.status != "failed":
             job.time(staged.path, result, workload)
         result.seconds = time.perf_counter() - started

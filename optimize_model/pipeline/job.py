@@ -29,7 +29,7 @@ from . import tradeoffs
 from .passes import optional_names
 from .plan import Plan
 from .progress import Progress
-from .result import Result, Statistics
+from .result import Result, Runtime, Statistics
 from .rewriting import Rewritten, binary_masks, rewrite_model
 
 
@@ -123,6 +123,8 @@ class Job:
             )
         rewritten.model.metadata_props["optimize_model.version"] = __version__
         rewritten.model.metadata_props["optimize_model.target"] = str(self.target)
+        rewritten.model.metadata_props["optimize_model.oldest_runtime"] = str(rewritten.oldest.version)
+        rewritten.model.metadata_props["optimize_model.oldest_runtime_reason"] = rewritten.oldest.reason
         return rewritten
 
     def rewrite_again(self, step_limit: int | None = None) -> Rewritten:
@@ -154,7 +156,15 @@ class Job:
                 f"--opset {self.options.opset} is below the input's {self.before.opset}, which is kept; "
                 "export the model with the lower opset"
             )
+        if self.target.in_browser and self.options.quantize:
+            warnings.append("int8 products run in WebAssembly, also under WebGPU; for WebGPU, pass --float16 instead")
+        notes, oldest = list(rewritten.notes), rewritten.oldest
+        if oldest.silent:
+            notes.append(
+                f"some versions of ONNX Runtime before {oldest.version} load this model and may give wrong numbers"
+            )
         return Result(
+            runtime=Runtime(str(self.target.version), str(oldest.version), oldest.reason),
             model_type=handler.name,
             target=str(self.target),
             before=self.before,
@@ -163,7 +173,7 @@ class Job:
             shortfalls=handler.shortfalls(rewritten.blocks, after.operators),
             rules=dict(Counter(step.rule for step in rewritten.steps).most_common()),
             changes=tradeoffs.chosen(self.options, self.target),
-            notes=list(rewritten.notes),
+            notes=notes,
             warnings=warnings,
         )
 

@@ -20,7 +20,7 @@ from ..models.signature import Kind, Signature
 from ..options import FusionOptions
 from ..rules import CANONICAL, FINAL, indexing, products
 from ..savings import padding, ragged, rows, upsampling
-from ..targets import CPU, Target, channels_last, host_copies, kernels, load_time, plain_norms
+from ..targets import CPU, Target, channels_last, host_copies, kernels, load_time, plain_norms, rms_norm
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
 from ..targets import rotary as rotary_kernels
@@ -76,7 +76,13 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("savings", "removing unread work", SAVINGS),
         Pass("padding", "removing unread padding", padding.rules, actions.plan_packing, when=by_gather),
         Pass("padding", "removing unread padding", RAGGED, actions.plan_packing, when=by_sequence),
-        Pass("float16", "converting to float16", RuleSet(), partial(actions.to_float16, lowering=LOWERING), when=half),
+        Pass(
+            "float16",
+            "converting to float16",
+            RuleSet(),
+            partial(actions.to_float16, lowering=RuleSet(LOWERING, rms_norm.rules)),
+            when=half,
+        ),
         Pass("padding", "removing unread padding", packing_mode.rules, packing_mode.plan, when=packed),
         Pass(None, f"lowering for {target}", LOWERING),
         Pass(
@@ -97,6 +103,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("input-int32", "narrowing the inputs", action=input_types.narrow_inputs, when=options.input_int32),
         # A scale that goes into a layer's weights leaves that layer's bias next to the Skip operator.
         Pass("tidy", "tidying", RuleSet(FINAL, skip_norm.rules)),
+        Pass(None, f"lowering for {target}", action=partial(rewrite, rules=rms_norm.rules)),
         Pass("tidy", "tidying", FINAL, start_afresh),  # again, so that optimizing the output changes nothing
         Pass("shared-rows", "keeping inputs of one row", action=actions.keep_shared_rows),
         Pass(

@@ -46,11 +46,23 @@ class Statistics:
         return {name: count for name, count in self.operators.items() if _FUSED.search(name)}
 
 
+@dataclass(frozen=True)
+class Runtime:
+    """Versions of ONNX Runtime."""
+
+    written_for: str
+    oldest: str
+    """The oldest that runs the result rightly, as all later ones do."""
+    reason: str
+    """The operator, opset or IR version that sets it."""
+
+
 @dataclass(kw_only=True)
 class Result:
     model_type: str
-    """The handler that was chosen: bert, bart, gpt, vae, or other for a model without attention."""
+    """The handler that was chosen: bert, bart, gpt, vae, speech, or other for a model without attention."""
     target: str
+    runtime: Runtime
     before: Statistics
     after: Statistics
     attention: Blocks

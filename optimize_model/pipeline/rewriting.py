@@ -14,7 +14,7 @@ from ..graph.conversion import at_oldest_opset
 from ..graph.driver import rewrite
 from ..graph.facts import is_fixed
 from ..graph.finish import finish
-from ..graph.nodes import CORE, Refusal, op
+from ..graph.nodes import CORE, MICROSOFT, Refusal, op
 from ..graph.opsets import OLDEST
 from ..graph.program import Program, Step
 from ..graph.rule import RuleSet
@@ -24,7 +24,8 @@ from ..precision.float16.ranges import Sampler
 from ..rules import CANONICAL
 from ..storage import drop_contradicted_records
 from ..targets import Target
-from ..targets.kernels import lacks_cpu_kernel
+from ..targets.kernels import lacks_cpu_kernel, need_forms
+from ..targets.oldest import Requirement, check_input, operator_requirements, settle_oldest
 from . import tradeoffs
 from .actions import Actions
 from .passes import LOWERING, Pass, passes
@@ -39,6 +40,7 @@ class Rewritten:
     notes: list[str]
     crashes: list[str]
     """A warning for each rule that crashed."""
+    oldest: Requirement
 
 
 def binary_masks(signature: Signature, options: FusionOptions, plan: Plan) -> frozenset[str]:
@@ -59,9 +61,10 @@ def rewrite_model(
     plan: Plan,
 ) -> Rewritten:
     """Consumes `model`. With `step_limit`, only that many optional rewrites are made, always the same ones."""
+    check_input(model, target)
     opset = model.opset_imports.get("", OLDEST)
     if (modern := None if plan.keeps_opset else at_oldest_opset(model)) is None:
-        return _left_as_it_is(model, options)
+        return _left_as_it_is(model, options, target)
     program = Program(
         modern,
         target=target,
@@ -74,7 +77,7 @@ def rewrite_model(
     )
     if opset < OLDEST:
         program.notes.append(f"opset raised from {opset} to {OLDEST}, the oldest read")
-    program.ceiling = max(program.opset, min(program.ceiling, options.opset or program.ceiling))
+    program.ceiling = max(program.opset, min(program.ceiling, target.newest_opset, options.opset or program.ceiling))
     for stage in passes(target, Actions(options, signature, sampler, plan.float32_groups)):
         if stage.when:
             progress(stage.title)
@@ -89,11 +92,14 @@ def rewrite_model(
         )
         for rule, (node, error) in program.crashes.items()
     ]
+    requirements = operator_requirements(program)
     drop_contradicted_records(finished := finish(program))
-    return Rewritten(finished, blocks, program.steps, program.notes, crashes)
+    return Rewritten(
+        finished, blocks, program.steps, program.notes, crashes, settle_oldest(finished, target, requirements)
+    )
 
 
-def _left_as_it_is(model: ir.Model, options: FusionOptions) -> Rewritten:
+def _left_as_it_is(model: ir.Model, options: FusionOptions, target: Target) -> Rewritten:
     obstacle = (
         f"opset {model.opset_imports['']} cannot be converted to {OLDEST}, the oldest read, with the same results"
     )
@@ -102,7 +108,7 @@ def _left_as_it_is(model: ir.Model, options: FusionOptions) -> Rewritten:
             f"{next(iter(flags))} cannot be applied, as this model's {obstacle}; export it with a newer opset"
         )
     note = f"left as it is: its {obstacle}; export it with a newer opset to have it optimized"
-    return Rewritten(model, Blocks(0, (), frozenset()), [], [note], [])
+    return Rewritten(model, Blocks(0, (), frozenset()), [], [note], [], settle_oldest(model, target, []))
 
 
 def _run(stage: Pass, program: Program) -> None:
@@ -124,6 +130,8 @@ def _admit(g: Builder, node: ir.Node) -> None:
         and not is_fixed(node.outputs[0])
     ):
         raise Refusal(f"the CPU has no {node.op_type} kernel for this type")
+    if node.domain == MICROSOFT:
+        need_forms(g.program, node)
     if node.domain == CORE:
         for rule in LOWERING:
             if rule.required and op(node) in rule.ops:

@@ -20,6 +20,7 @@ from ..errors import InputError
 from ..storage import load_model, stage, stored_size
 from ..targets import CPU, Target
 from ..targets.operators.expansion import KernelLimit
+from ..targets.releases import Version
 from .expansion import expand
 from .process import Process, Refused, RuntimeMissing, process
 from .samples import Feeds, Sample
@@ -144,6 +145,14 @@ def has_gpu() -> bool:
         return CUDA in process().request("about", limit=RUN_LIMIT_SECONDS)[1] and _loads(17, on_gpu=True)
     except Refused:
         return False
+
+
+@functools.cache
+def installed_version() -> Version | None:
+    """None without a runtime that starts."""
+    with contextlib.suppress(RuntimeMissing, Refused):
+        return Version.parse(process().request("about", limit=RUN_LIMIT_SECONDS)[0])
+    return None
 
 
 @functools.cache

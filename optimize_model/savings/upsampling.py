@@ -50,7 +50,7 @@ def upsample_conv(g: Builder, node: ir.Node) -> Replacement | None:
     enlarged, weight = operands(node)[:2]
     resize = producer(enlarged, "Resize")
     # cuDNN has Winograd and channels-last kernels for the plain form, and no gain over those has been measured.
-    if resize is None or g.program.target.on_gpu:
+    if resize is None or not g.program.target.is_tuned_for_cpu:
         return None
     need(facts.is_constant(weight) and facts.rank(weight) == 4, "the weight is not a constant 2-D kernel")
     need(facts.dtype(weight) == ir.DataType.FLOAT, "the partial sums would be rounded to less than float32")

@@ -15,6 +15,8 @@ from .operators.primitives import WITHOUT_CPU_KERNEL
 def missing_kernel(program: Program, name: str, dtype: ir.DataType) -> str | None:
     """Why the target cannot run the operator on this type; None if it can."""
     title = name.removeprefix("ms.")
+    if (since := program.target.since(OPERATORS[name])) > program.target.version:
+        return f"{title} needs ONNX Runtime {since}, and the output is for {program.target.version}"
     if opsets.INTRODUCED.get(name, 0) > program.ceiling:
         return f"{title} needs opset {opsets.INTRODUCED[name]}, and the output may not rise above {program.ceiling}"
     if program.target.standard_only:
@@ -31,6 +33,18 @@ def has_kernel(program: Program, name: str, dtype: ir.DataType) -> bool:
 def need_kernel(program: Program, name: str, dtype: ir.DataType) -> None:
     if reason := missing_kernel(program, name, dtype):
         raise Refusal(reason)
+
+
+def need_forms(program: Program, node: ir.Node) -> None:
+    """Refuses inputs and attributes that the target's runtime does not compute."""
+    target = program.target
+    for form in OPERATORS[op(node)].forms if op(node) in OPERATORS else ():
+        if not target.computes(form) and form.holds(node):
+            lack = f"needs ONNX Runtime {target.since(form)}, and the output is for {target.version}"
+            raise Refusal(
+                f"{node.op_type} with {form.title} "
+                f"{lack if target.since(form) > target.version else 'does not run on WebGPU'}"
+            )
 
 
 def lacks_cpu_kernel(node: ir.Node) -> bool:
@@ -73,5 +87,15 @@ def _check_node(program: Program, node: ir.Node) -> None:
         note = f"CUDA has no {node.op_type} kernel for {dtype.name.lower()}: the input's nodes will run on the CPU"
         program.note_once(note)
         return
+    if (
+        program.target.in_browser
+        and dtype in record.cpu
+        and (dtype not in record.web or any(not form.on_web and form.holds(node) for form in record.forms))
+    ):
+        program.note_once(
+            f"WebGPU may not run the input's own {node.op_type} nodes; optimize the unfused export instead"
+        )
+        return
     need_kernel(program, name, dtype)
+    need_forms(program, node)
     need_limits(node.outputs[0])

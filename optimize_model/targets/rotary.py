@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.nodes import attribute, operands
+from ..graph.nodes import attribute, attributes, operands, optional
 from ..graph.rule import Replacement, RuleSet
 from .kernels import has_kernel, need_kernel
 
@@ -34,3 +34,18 @@ def lower_rotary(g: Builder, node: ir.Node) -> Replacement | None:
     rows = g.constant([0]) if table_batch == 1 else g.reshape(g.range(0, batch * length), (batch, length))
     flat = (g.reshape(table, (table_batch * length, half)) for table in tables)
     return g.op("ms.RotaryEmbedding", x, rows, *flat, **settings)
+
+
+@rules.on("RotaryEmbedding", required=True)
+def contrib_rotary(g: Builder, node: ir.Node) -> Replacement | None:
+    """Where the standard operator has no kernel, ONNX Runtime's own stands in."""
+    x, dtype = operands(node)[0], facts.dtype(node.outputs[0])
+    if has_kernel(g.program, "RotaryEmbedding", dtype) or not has_kernel(g.program, "ms.RotaryEmbedding", dtype):
+        return None
+    cos, sin = operands(node)[1:3]
+    if (positions := optional(node, 3)) is None:
+        batch, length, half = facts.shape(cos)
+        positions = g.reshape(g.range(0, batch * length), (batch, length))
+        cos, sin = (g.reshape(table, (batch * length, half)) for table in (cos, sin))
+    heads = attribute(node, "num_heads") or facts.static(facts.shape(x)[1])
+    return g.op("ms.RotaryEmbedding", x, positions, cos, sin, **attributes(node) | {"num_heads": heads})

@@ -117,7 +117,9 @@ class Reference:
                 verdict,
                 reason="; ".join(filter(None, ["both models were fed the same random numbers", verdict.reason])),
             )
-        on_cpu_only = self.target.on_gpu and verdict.where and not verdict.where.startswith("CUDA")
+        on_cpu_only = (
+            (self.target.on_gpu or self.target.in_browser) and verdict.where and not verdict.where.startswith("CUDA")
+        )
         return replace(verdict, on_target=False) if on_cpu_only else verdict
 
     def _beyond_rounding(self, candidate: Path | onnx.ModelProto, verdict: Verification) -> Verification:

@@ -15,6 +15,8 @@ from ...graph.ops import LAYOUT
 from ...graph.rule import Replacement, RuleSet
 from ...graph.view import build
 from ...readers.masks import band
+from ...targets.kernels import has_kernel
+from ...targets.operators.attention_forms import STANDARD
 from .block import Adjustment, Block, broadcast, for_each_query, read_operand, reshaped
 from .write import write
 
@@ -28,11 +30,18 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
     softcap, merged = attribute(node, "softcap", 0.0), facts.rank(operands(node)[0]) == 3
     uneven_cache = optional(node, 4) is not None and len({facts.shape(x)[-1] for x in operands(node)[1:3]}) > 1
     gpu_bias = g.program.target.on_gpu and (bias := optional(node, 3)) is not None and facts.is_float(bias)
-    if merged and (g.program.target.standard_only or softcap or heads != kv_heads or uneven_cache or gpu_bias):
+    is_written = has_kernel(g.program, "Attention", facts.dtype(node.outputs[0])) and all(
+        g.program.target.computes(form) or not form.holds(node) for form in STANDARD
+    )
+    if (
+        is_written
+        and merged
+        and (g.program.target.standard_only or softcap or heads != kv_heads or uneven_cache or gpu_bias)
+    ):
         return None  # as we would write it
     stays_standard = g.program.target.standard_only or (not merged and _is_grouped_across(node))
     stays_standard |= gpu_bias and producer(node.inputs[1], "Pad") is not None
-    if stays_standard and not any(producer(x, *LAYOUT, "Expand", "Concat") for x in node.inputs[1:3]):
+    if is_written and stays_standard and not any(producer(x, *LAYOUT, "Expand", "Concat") for x in node.inputs[1:3]):
         return None  # keys and values that come separated leave nothing to gain
     known = {"q_num_heads", "kv_num_heads", "softcap", "scale", "is_causal", "qk_matmul_output_mode"}
     need(set(node.attributes) <= known | {"softmax_precision"} and len(node.inputs) <= 6, "it has further options")

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from ...errors import OptionError
 from ...graph import facts
 from ...graph.nodes import Refusal, attribute, describe, need, only_first_output_used, op, operands, optional, producer
 from ...graph.ops import LAYOUT
 from ...graph.opsets import BLOCKED_OPSET
 from ...graph.program import Program
 from ...targets.operators import F16, F32
+from ...targets.operators.integers import EIGHT_BITS
 from .weights import BLOCKS, CHANNELS, GPU_BLOCKS, ROWS, Grid, Matrix
 
 PRODUCTS = ("MatMul", "Gemm", "ms.Attention")
@@ -103,6 +105,9 @@ def _check(program: Program, node: ir.Node, matrices: list[Matrix], causal: bool
             program.target.has("ms.MatMulNBits") or program.ceiling >= BLOCKED_OPSET,
             f"blocks need opset {BLOCKED_OPSET}",
         )
+        if not program.target.standard_only and not program.target.computes(EIGHT_BITS):
+            lack = f"needs ONNX Runtime {EIGHT_BITS.since}, and the output is for {program.target.version}"
+            raise OptionError(f"--quantize int8 of this model {lack}; give a later --runtime, or leave the flag out")
     if op(node) == "Gemm":
         is_plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1 and not attribute(node, "transA", 0)
         need(is_plain, "it scales or transposes its operands")

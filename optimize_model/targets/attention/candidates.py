@@ -14,6 +14,7 @@ from ...graph.opsets import LENGTHS_OPSET
 from ...readers.linear import joined_biases, joined_projection, without_bias
 from ...readers.masks import floor_of, floored
 from ..kernels import need_kernel
+from ..operators.attention_forms import HIDDEN_ROWS
 from ..operators.record import INT32
 from .cuda_kernels import HEAD_MULTIPLE
 from .description import Description
@@ -113,7 +114,9 @@ def standard(block: Description) -> list[ir.Value]:
     merged = facts.rank(block.key) == 3
     # The operator gives zeros for a row of the lowest number, which only a guarded block does too.
     by_lengths = block.on_cuda and block.has_lengths and block.g.program.ceiling >= LENGTHS_OPSET
-    bias = block.full_bias(padding=not by_lengths, floor=not block.guarded)
+    target = block.g.program.target
+    zeros_by_itself = block.guarded and not block.on_cuda and target.standard_only and target.computes(HIDDEN_ROWS)
+    bias = block.full_bias(padding=not by_lengths, floor=not zeros_by_itself)
     result, *presents = block.g.multi(
         "Attention",
         1 + len(block.pasts),
@@ -129,7 +132,7 @@ def standard(block: Description) -> list[ir.Value]:
         is_causal=1 if block.flags_causal() else None,
     )
     outputs = [result if merged else side_by_side(block.g, result), *presents]
-    return block.zeroed(outputs) if block.on_cuda else outputs  # there the bias is always floored
+    return outputs if zeros_by_itself else block.zeroed(outputs)
 
 
 def _whole_bias(block: Description) -> ir.Value:
@@ -169,6 +172,26 @@ def with_sink_key(block: Description) -> list[ir.Value]:
     padded = [g.Pad(x, [0, 0, 0, 0, 0, 0, 1, 0]) for x in presents]
     plain = g.copy(block.node, block.query, *padded, bias, causal=0, window=0, fill=None, sinks=None)
     return block.lower(maker_of(plain)) + (presents if block.pasts else [])
+
+
+def with_groups_as_queries(block: Description) -> list[ir.Value]:
+    """The heads that share their keys become more queries of one head, so that no key is repeated."""
+    g, groups, repeats = block.g, block.kv_heads, block.heads // block.kv_heads
+    need(repeats > 1 and not block.softcap and not block.sinks, "it has no grouped heads, or has a soft cap or sinks")
+    batch, queries, keys = block.batch, block.queries, block.keys
+    apart = g.reshape(block.query, (batch, queries, groups, repeats, block.size))
+    query = g.reshape(g.transpose(apart, [0, 3, 1, 2, 4]), (batch, repeats * queries, groups * block.size))
+    if (bias := block.full_bias(padding=True, flagged=False, floor=block.guarded)) is not None:
+        rows, heads = facts.shape(bias)[0], 1 if facts.shape(bias)[1] == 1 else groups
+        if facts.shape(bias)[1] == 1:
+            bias = g.expand(bias, (rows, repeats, queries, keys))
+        bias = g.reshape(bias, (rows, heads, repeats * queries, keys))
+    inputs = (query, block.key, block.value, bias, None, *block.pasts)
+    settings = {"heads": groups, "kv_heads": groups, "scale": block.scale}
+    result, *presents = block.lower(maker_of(g.multi("core.Attention", 1 + len(block.pasts), *inputs, **settings)[0]))
+    size = facts.width(result) // groups
+    by_head = g.transpose(g.reshape(result, (batch, repeats, queries, groups, size)), [0, 2, 3, 1, 4])
+    return block.zeroed([g.reshape(by_head, (batch, queries, block.heads * size)), *presents])
 
 
 def repeating(block: Description) -> list[ir.Value]:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ...graph import facts
 from ...graph.dims import Dim, exact_quotient
 from ...graph.nodes import need
+from ..operators import attention_forms as forms
 from ..operators.record import F16, INT32
 from .cuda_kernels import HEAD_MULTIPLE, TENSORRT_HEAD_SIZES
 from .description import Description
@@ -30,9 +31,12 @@ def need_safe_bias(block: Description) -> None:
 
 
 def masking(block: Description) -> Masking:
-    mask, flagged = None, block.flags_causal()
+    g, target, mask = block.g, block.g.program.target, None
+    flagged = block.flags_causal() and target.computes(forms.UNIDIRECTIONAL)
     if not block.on_cuda:
-        mask = block.key_mask and block.key_bits(INT32)
+        is_cross = not block.pasts and block.keys != block.queries
+        if target.computes(forms.KEY_MASK) and (not is_cross or target.prefers(forms.CROSS_KEY_MASK)):
+            mask = block.key_mask and block.key_bits(INT32)
     elif _takes_lengths(block):
         mask = block.lengths(INT32) if _reaches_tensorrt(block) else _lengths_and_offsets(block)
     else:
@@ -40,6 +44,10 @@ def masking(block: Description) -> Masking:
         # kernel may run, whose causal softmax fails past 12,288 keys.
         flagged &= block.is_unmasked and block.size % HEAD_MULTIPLE == 0
     bias = block.full_bias(padding=mask is None, flagged=flagged, floor=block.guarded)
+    if bias is not None:
+        batch, heads, *scores = facts.shape(bias)
+        batch = batch if target.prefers(forms.BIAS_FOR_ALL_SEQUENCES) else block.batch
+        bias = g.expand(bias, (batch, heads if target.prefers(forms.BIAS_FOR_ALL_HEADS) else block.heads, *scores))
     settings: dict[str, object] = {
         "num_heads": block.heads,
         "scale": block.scale,

@@ -13,7 +13,17 @@ from ...graph.builder import Builder
 from ...graph.dims import exact_quotient, terms_of
 from ...graph.nodes import Refusal
 from ...graph.rule import Replacement, RuleSet
-from .candidates import grouped, multi_head, projecting, repeating, standard, with_aligned_keys, with_sink_key
+from ..kernels import need_forms
+from .candidates import (
+    grouped,
+    multi_head,
+    projecting,
+    repeating,
+    standard,
+    with_aligned_keys,
+    with_groups_as_queries,
+    with_sink_key,
+)
 from .cuda_kernels import HEAD_MULTIPLE
 from .description import Description
 
@@ -79,7 +89,7 @@ ORDERS = {
         _NATIVE_WINDOW,
         _SINK_KEY,
         Choice(multi_head, when=_is_long_and_unmasked),
-        *map(Choice, (projecting, multi_head, grouped, standard)),
+        *map(Choice, (projecting, multi_head, grouped, standard, with_groups_as_queries)),
         _REPEATING,
     ),
     "cuda": (
@@ -91,6 +101,7 @@ ORDERS = {
         _REPEATING,
         Choice(with_aligned_keys, when=lambda block: not block.softcap and not block.is_unmasked),
     ),
+    "web": (_SINK_KEY, *map(Choice, (projecting, multi_head, standard, with_groups_as_queries)), _REPEATING),
     "onnx": (_SINK_KEY, Choice(standard)),
 }
 
@@ -106,8 +117,13 @@ def _lowered(g: Builder, node: ir.Node) -> list[ir.Value]:
     refusals = {}
     for candidate, when in ORDERS[g.program.target.provider]:
         if when(block := Description(g, node, partial(_lowered, g))):
+            before = len(g.created)
             try:
-                return candidate(block)
+                results = candidate(block)
+                for made in g.created[before:]:
+                    need_forms(g.program, made)
+                return results
             except Refusal as reason:
+                g.discard(keep=before)
                 refusals[candidate] = reason
     raise refusals.get(with_sink_key) or refusals[standard]

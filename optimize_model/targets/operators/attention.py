@@ -7,6 +7,8 @@ from ...graph.facts import Fact
 from ...graph.infer.call import Call, Inferred
 from ...graph.infer.compute import require_tokens, same_shape
 from ...graph.infer.neutral import attention_shapes
+from ..releases import NEWEST, Version
+from . import attention_forms as forms
 from .expansion import Builder
 from .record import BF16, F16, F32_F16, UP_TO_F32, Operator
 
@@ -74,17 +76,42 @@ def masked_softmax(g: Builder, scores: ir.Value, real_keys: ir.Value) -> ir.Valu
 
 
 RECORDS = (
-    Operator(name="Attention", cpu=F32_F16, cuda=UP_TO_F32, attention_bias=3),
-    Operator(name="ms.Attention", cpu=F32_F16, cuda=UP_TO_F32, shape=projecting_shape, attention_bias=5),
+    Operator(
+        name="Attention",
+        since=Version(1, 23),
+        cuda_since=NEWEST,
+        forms=forms.STANDARD,
+        cpu=F32_F16,
+        cuda=UP_TO_F32,
+        attention_bias=3,
+    ),
+    Operator(
+        name="ms.Attention",
+        web=F32_F16,
+        forms=forms.PROJECTING,
+        cpu=F32_F16,
+        cuda=UP_TO_F32,
+        shape=projecting_shape,
+        attention_bias=5,
+    ),
     Operator(
         name="ms.MultiHeadAttention",
+        web=F32_F16,
+        forms=forms.MULTI_HEAD,
         cpu=F32_F16,
         cuda=UP_TO_F32,
         shape=_multi_head_shape,
         expansion=_unpack_heads,
         attention_bias=5,
     ),
-    Operator(name="ms.GroupQueryAttention", cpu=F32_F16, cuda=(F16, BF16), shape=_grouped_shape, attention_bias=10),
-    Operator(name="RotaryEmbedding", cpu=F32_F16, cuda=UP_TO_F32),
-    Operator(name="ms.RotaryEmbedding", cpu=F32_F16, cuda=UP_TO_F32, shape=same_shape),
+    Operator(
+        name="ms.GroupQueryAttention",
+        forms=forms.GROUPED,
+        cpu=F32_F16,
+        cuda=(F16, BF16),
+        shape=_grouped_shape,
+        attention_bias=10,
+    ),
+    Operator(name="RotaryEmbedding", since=Version(1, 23), cuda_since=NEWEST, cpu=F32_F16, cuda=UP_TO_F32),
+    Operator(name="ms.RotaryEmbedding", web=F32_F16, cpu=F32_F16, cuda=UP_TO_F32, shape=same_shape),
 )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...graph.infer.call import ShapeRule
+from ..releases import OLDEST, Version
 from .expansion import Builder
 
 Types = tuple[ir.DataType, ...]
@@ -19,6 +20,21 @@ UP_TO_F32: Types = (F32, F16, BF16)
 FLOATS: Types = (F32, F16, BF16, F64)
 
 
+@dataclass(frozen=True)
+class Form:
+    """Inputs or attributes that came later than their operator, or were mended later."""
+
+    title: str
+    holds: Callable[[ir.Node], object]
+    since: Version = OLDEST
+    """The first release from which all compute it rightly."""
+    silent: bool = False
+    """Whether some earlier release runs it, and gives wrong numbers."""
+    cuda_since: Version = OLDEST
+    on_web: bool = True
+    """Whether both WebGPU providers of onnxruntime-web compute it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Operator:
     name: str
@@ -26,6 +42,10 @@ class Operator:
     cpu: Types = ()
     """The types that the provider loads. The CPU runs a float16 node that has no kernel in float32."""
     cuda: Types = ()
+    web: Types = ()
+    since: Version = OLDEST
+    cuda_since: Version = OLDEST
+    forms: tuple[Form, ...] = ()
     typed_by: int = 0
     """The input that has one of these types."""
     shape: ShapeRule | None = None

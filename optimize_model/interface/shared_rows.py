@@ -15,11 +15,10 @@ from ..graph import facts
 from ..graph.dims import Dim, atoms_of
 from ..graph.driver import rewrite
 from ..graph.nodes import op, operands
-from ..graph.ops import BROADCASTING, REDUCTIONS, UNARY
+from ..graph.ops import BROADCASTING, REDUCTIONS
 from ..graph.program import Program
 from ..targets.operators import OPERATORS
 
-_KEEPS_ONE_ROW = UNARY | BROADCASTING | {"Expand", "Transpose", "Unsqueeze"}
 _MOST_VALUES = 256
 
 
@@ -67,17 +66,13 @@ def _holds_offsets(node: ir.Node) -> bool:
     return op(node) == "Concat" and facts.known_rank(node.outputs[0]) == 1 and not facts.is_float(node.outputs[0])
 
 
-def _broadcasts_at(value: ir.Value, reader: ir.Node, slot: int, depth: int = 12) -> bool:
-    """Whether this reader, or all that follow it, still repeat a single row over the batch by themselves."""
-    if not depth or reader.graph is not value.graph or (op(reader) == "Expand" and slot):
-        return False
-    if (record := OPERATORS.get(op(reader))) is not None and record.attention_bias == slot:
-        return True
-    if op(reader) in BROADCASTING and _meets_the_batch(reader, value):
-        return True
-    result = reader.outputs[0]
-    passes_on = op(reader) in _KEEPS_ONE_ROW and not result.is_graph_output()
-    return passes_on and all(_broadcasts_at(result, use.node, use.idx, depth - 1) for use in result.uses())
+def _broadcasts_at(value: ir.Value, reader: ir.Node, slot: int) -> bool:
+    """Whether the reader repeats a single row over the batch by itself. Any step before that would not do: the runtime
+    gives tensors whose axes have the same names one buffer.
+    """
+    if (record := OPERATORS.get(op(reader))) is not None:
+        return record.attention_bias == slot
+    return op(reader) in BROADCASTING and _meets_the_batch(reader, value)
 
 
 def _meets_the_batch(node: ir.Node, value: ir.Value) -> bool:

@@ -196,7 +196,7 @@ class Reference:
                 if isinstance(actual, Refused):
                     raise actual
                 try:
-                    self._compare(sample, expected, actual, tally := Tally(math.inf, exact_labels=False))
+                    self.compare(sample, expected, actual, tally := Tally(math.inf, exact_labels=False))
                     self._noise[sample.label] = tally.largest or 0.0
                 except Mismatch:
                     self._noise[sample.label] = math.inf
@@ -231,7 +231,7 @@ class Reference:
                 noise = min(NOISE_MARGIN * self._noise.get(sample.label, 0), MOST_NOISE)
                 tally.tolerance = max(self._tolerance, noise)
                 if numbers:
-                    self._compare(sample, expected, actual, tally)
+                    self.compare(sample, expected, actual, tally)
                 elif name := next(
                     (name for name in expected if is_finite(expected[name]) and not is_finite(actual[name])), None
                 ):
@@ -253,7 +253,7 @@ class Reference:
             return Verification("passed", average, samples, tally.largest, where)
         return Verification("unverified" if doubt else "passed", doubt, samples, tally.largest, where)
 
-    def _compare(self, sample: Sample, expected: Outputs, actual: Outputs, tally: Tally) -> None:
+    def compare(self, sample: Sample, expected: Outputs, actual: Outputs, tally: Tally) -> None:
         try:
             for name, want in expected.items():
                 got, layout = actual[name], self._layouts[name]

@@ -14,7 +14,7 @@ from optimize_model.storage import load_model
 LLAMA = EXPORTS / "llama-optimum-sdpa-op18.onnx"
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda", "onnx"])
+@pytest.mark.parametrize("target", ["cpu", "cuda", "onnx", "web"])
 @pytest.mark.parametrize(
     ("path", "name"), [(BERT, "token_type_ids"), (BERT, "attention_mask"), (LLAMA, "position_ids")]
 )
@@ -28,13 +28,12 @@ def test_one_row_serves_the_batch(path, name, target):
 @pytest.mark.parametrize(
     "body",
     [
-        "m = Cast<to=1>(attention_mask); y = Add(x, m)",
         "m = Cast<to=1>(attention_mask); total = ReduceSum(m); y = Div(x, total)",
         "m = Cast<to=1>(attention_mask); y = Concat<axis=0>(x, m)",
         "m = Cast<to=1>(attention_mask); t = Transpose(m); y = MatMul(x, t)",
         "y = Neg(x); y2 = CumSum(attention_mask, 1)",
     ],
-    ids=["broadcasts by itself", "summed", "joined", "every row with every row", "an output of its own"],
+    ids=["summed", "joined", "every row with every row", "an output of its own"],
 )
 def test_other_inputs_are_not_expanded(body):
     model = graph("float[B,S] z, int64[B,S] attention_mask", "x = Identity(z);" + body)

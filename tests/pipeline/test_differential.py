@@ -7,10 +7,10 @@ Both models run with the runtime's optimizations on, at sizes and magnitudes tha
 
 import os
 import random
+import resource
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 from arithmetic_graphs import ArithmeticGraph
 from attention_graphs import CACHED, CAUSAL, GUARDED, LOWEST, MASKED, PROJECTED, QKV, REAL, SOFTMAX, block, with_cache
@@ -20,7 +20,7 @@ from random_graphs import RandomGraph
 
 from optimize_model import InputError, OptionError, optimize
 from optimize_model.models.signature import read_signature
-from optimize_model.runtime.process import Refused
+from optimize_model.runtime.process import Refused, process
 from optimize_model.runtime.samples import Sample, draw, nudged
 from optimize_model.runtime.scenarios import Scenario, fit
 from optimize_model.runtime.session import Session
@@ -37,7 +37,7 @@ MUTATED = [
     "bart-optimum-sdpa-op18-encoder",
     "distilbert-optimum-sdpa-op18",
 ]
-ort.set_default_logger_severity(4)
+TARGETS = [{}, {}, {"target": "onnx"}, {"target": "web"}, {"runtime": "1.21"}]
 
 
 def scaled(feeds, factor):
@@ -96,12 +96,25 @@ def distance(want, got):
     return np.nan_to_num(error, nan=np.inf)
 
 
+@pytest.fixture(autouse=True)
+def bounded_memory():
+    """A mutation can ask for any amount. The runtime then refuses, in place of the machine's running out."""
+    if hasattr(resource, "prlimit"):
+        resource.prlimit(process()._child.pid, resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_process():
+    yield
+    process().stop()
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_result_is_the_originals(seed):
     rng = random.Random(seed)
     model, feeds = [layout_case, arithmetic_case, arithmetic_case, attention_case, export_case][seed % 5](seed, rng)
     try:
-        result = optimize(model, target=rng.choice(["cpu", "cpu", "onnx"]), verify=False).model
+        result = optimize(model, **rng.choice(TARGETS), verify=False).model
         original, plain = Session(model, threads=1), Session(model, optimized=False, threads=1)
     except (InputError, OptionError, Refused):
         assert seed % 5 == 4, "only a mutation may make a model invalid"

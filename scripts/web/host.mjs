@@ -43,6 +43,13 @@ function serve() {
 }
 
 async function inPage([engine, found]) {
+  // The software adapter's subgroups have 4 lanes. With those, the native provider's flash kernel is wrong for any
+  // attention of 32 queries or more, so the feature is hidden.
+  const adapter = await navigator.gpu?.requestAdapter();
+  if (adapter?.info.subgroupMinSize < 8) {
+    const features = new Set([...adapter.features].filter((name) => !name.includes("subgroup")));
+    Object.defineProperty(GPUAdapter.prototype, "features", { get: () => features });
+  }
   const ort = await import(`/ort/${engine === "jsep" ? "ort.min.mjs" : `ort.${engine}.min.mjs`}`);
   const { runCase } = await import("/own/runner.mjs");
   ort.env.wasm.numThreads = 1;

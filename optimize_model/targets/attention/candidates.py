@@ -14,7 +14,7 @@ from ...graph.opsets import LENGTHS_OPSET
 from ...readers.linear import joined_biases, joined_projection, without_bias
 from ...readers.masks import floor_of, floored
 from ..kernels import need_kernel
-from ..operators.attention_forms import HIDDEN_ROWS
+from ..operators.attention_forms import HIDDEN_ROWS, PROJECTION_BIAS
 from ..operators.record import INT32
 from .cuda_kernels import HEAD_MULTIPLE
 from .description import Description
@@ -55,7 +55,8 @@ def multi_head(block: Description) -> list[ir.Value]:
     need_kernel(block.g.program, "ms.MultiHeadAttention", block.dtype)
     parts = [block.query, block.key, block.value]
     # The operator adds the projections' biases while it separates the heads, but not to keys that come separated.
-    found = [without_bias(x) if is_private(x) and facts.rank(block.key) == 3 else (x, None) for x in parts]
+    adds_bias = block.is_merged and block.g.program.target.computes(PROJECTION_BIAS)
+    found = [without_bias(x) if is_private(x) and adds_bias else (x, None) for x in parts]
     mask, bias, settings = masking(block)
     offsets = joined_biases(block.g, parts, [offset for _, offset in found])
     inputs = (*(x for x, _ in found), offsets, mask, bias, *block.pasts)

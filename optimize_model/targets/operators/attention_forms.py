@@ -58,8 +58,11 @@ CROSS_KEY_MASK = Form(
     silent=True,
 )
 
-PROJECTING = (BIAS_FOR_ALL_SEQUENCES, BIAS_FOR_ALL_HEADS, UNIDIRECTIONAL, KEY_MASK)
-MULTI_HEAD = (*PROJECTING, CROSS_KEY_MASK)
+PROJECTION_BIAS = Form("the projections' bias", _has(3), on_web=False)
+
+_SHARED = (BIAS_FOR_ALL_SEQUENCES, BIAS_FOR_ALL_HEADS, UNIDIRECTIONAL, KEY_MASK)
+PROJECTING = (*_SHARED, Form("attention_bias", _has(_BIAS), on_web=False))
+MULTI_HEAD = (*_SHARED, CROSS_KEY_MASK, PROJECTION_BIAS)
 GROUPED = (
     Form(
         "several tokens after a past",

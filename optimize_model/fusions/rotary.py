@@ -248,6 +248,7 @@ def fuse_rotation(g: Builder, node: ir.Node) -> Replacement | None:
         flat = g.reshape(table, [*(dims[axis] for axis in tokens), dims[-1]])
         tables[index] = g.expand(flat, (batch, rows[tokens[1]], dims[-1]))
     heads = 1 if head_axis is None else facts.static(rows[head_axis])
+    need(heads, "it has no heads")
     merged = side_by_side(g, x) if head_axis == 1 else g.reshape(x, (*rows[:2], heads * facts.width(x)))
     turned = g.op("core.Rotary", merged, *tables, heads=heads, interleaved=int(rotation.interleaved))
     return separated(g, turned, heads) if head_axis == 1 else g.reshape(turned, facts.shape(x))

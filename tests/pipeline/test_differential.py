@@ -27,7 +27,8 @@ from optimize_model.runtime.session import Session
 from optimize_model.storage import load_model
 
 FIRST = int(os.environ.get("FUZZ_FIRST", 0))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_CASES", 100)))
+FOUND_FAULTS = [54, 124, 214, 344, 609, 744, 864, 1069, 1329, 2159, 3389, 3624, 3724, 4554]
+SEEDS = sorted({*FOUND_FAULTS, *range(FIRST, FIRST + int(os.environ.get("FUZZ_CASES", 100)))})
 MUTATED = [
     "bert-optimum-eager-op14",
     "gpt2-optimum-eager-op14",
@@ -96,6 +97,15 @@ def distance(want, got):
     return np.nan_to_num(error, nan=np.inf)
 
 
+def with_last_bits_changed(model, feed):
+    """How the original answers to rounding: a mutation can put a pole among its activations."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    for tensor, (name, moved) in zip(model.graph.initializer, nudged(Sample("", weights)).feeds.items()):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(moved), name))
+    return Session(model, optimized=False, threads=1).run(nudged(Sample("", feed)).feeds)
+
+
 @pytest.fixture(autouse=True)
 def bounded_memory():
     """A mutation can ask for any amount. The runtime then refuses, in place of the machine's running out."""
@@ -123,12 +133,14 @@ def test_the_result_is_the_originals(seed):
     for feed in feeds:
         try:
             expected, unoptimized = original.run(feed), plain.run(feed)
-            moved = plain.run(nudged(Sample("", feed)).feeds)
         except Refused:
             continue
+        if sum(array.size for array in expected.values()) > 1 << 22:
+            continue  # three sessions of that size do not fit in the bounded memory
         optimized = optimized or Session(result, threads=1)
         for name, got in optimized.run(feed).items():
-            noise = distance(unoptimized[name], moved[name])
             # Where the runtime's optimizations change the original itself, either answer is the original's.
             error = min(distance(want[name], got) for want in (expected, unoptimized))
-            assert error <= max(2e-4, 30 * noise), name
+            assert error <= 2e-4 or error <= 30 * distance(
+                unoptimized[name], with_last_bits_changed(model, feed)[name]
+            ), name

@@ -55,6 +55,8 @@ def test_metadata_is_kept_and_ours_is_added():
     assert after.graph.doc_string == "inner"
     assert {entry.key: entry.value for entry in after.metadata_props} == {
         "licence": "MIT",
+        "optimize_model.oldest_runtime": "1.19",
+        "optimize_model.oldest_runtime_reason": "the oldest that can be written for",
         "optimize_model.target": "onnx",
         "optimize_model.version": optimize_model.__version__,
     }

@@ -77,6 +77,16 @@ def test_a_gather_at_a_range_that_may_be_negative_is_hidden_from_the_runtime(shi
         np.testing.assert_array_equal(Session(result.model).run(feeds)["y"], Session(model).run(feeds)["y"])
 
 
+@pytest.mark.parametrize(("axis", "sums"), [(1, 1), (-1, 0)])
+def test_a_residual_before_a_norm_of_several_axes_is_hidden_from_the_runtime(axis, sums):
+    model = graph("float[B,S,8] x, float[B,S,8] z", f"a = Add(x, z); y = LayerNormalization<axis={axis}>(a, W8, W8)")
+    result = rewritten(model, "onnx")
+    assert result.ops["Sum"] == sums
+    for feeds in (feeds_for(model, {"B": 2, "S": length}) for length in (1, 5)):
+        want, got = Session(model, optimized=False).run(feeds)["y"], Session(result.model).run(feeds)["y"]
+        np.testing.assert_allclose(got, want, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("body", "size"),
     [

@@ -36,6 +36,7 @@ def write(g: Builder, block: Block, result_type: ir.DataType) -> tuple[View, dic
     size, value_size = (facts.static(view.shape[-1], "the head size") for view in (block.query, block.value))
     need(block.key.shape[-1] == size, "its queries and keys may differ in size")
     dtype = block.dtype
+    need(dtype in facts.FLOAT_TYPES, "its scores are no floats")
     need(_SCALES[0] < abs(block.scale) < _SCALES[1], "its factors together do not fit the type")
     query, bias = _adjusted(g, block, heads, g.cast(build(g, heads.query(block.query)), dtype))
     batch, queries, _ = facts.shape(query)

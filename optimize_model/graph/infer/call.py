@@ -103,7 +103,7 @@ def result_type(call: Call, name: str) -> ir.DataType | None:
     if name in ("Shape", "Size", "NonZero", "ArgMax", "ArgMin"):
         return ir.DataType.INT64
     if name == "Cast":
-        return ir.DataType(call.attribute("to"))
+        return ir.DataType(call.attribute("to")) or None
     if name == "ConstantOfShape":
         fill = call.attribute("value")
         return ir.DataType.FLOAT if fill is None else fill.dtype

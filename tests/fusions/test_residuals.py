@@ -69,7 +69,8 @@ def test_a_batch_that_may_be_one_on_either_side_is_not_fused():
 )
 def test_norms_that_the_kernel_lacks_are_not_fused(norm):
     model = residual(f"t = Add(x, skip)  {norm}", "B,4,8", dims="B,4,8", wide=(4, 8), rows=np.array([0, 1]))
-    assert optimized(model).ops["Add"] == 1
+    ops = optimized(model).ops
+    assert ops["Add"] + ops["Sum"] == 1 and not any("Skip" in name for name in ops)
 
 
 COUNT = "size = Shape<start=1>(ids)  length = Squeeze(size)"

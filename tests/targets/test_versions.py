@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from attention_graphs import CACHED, CAUSAL, REAL, X, block, heads, hiding, with_cache
@@ -160,3 +161,16 @@ def test_the_standard_rope_becomes_the_runtimes_own_on_the_web(positions):
     result = optimize(model, target="web").model
     assert [node.domain for node in result.graph.node if node.op_type == "RotaryEmbedding"] == ["com.microsoft"]
     assert_same(model, result, [feeds_for(model, {"B": batch, "S": 3}) for batch in (1, 2)])
+
+
+@pytest.mark.parametrize(("indices", "hidden"), [("moved", True), ("ids", False)])
+def test_the_web_hides_the_shape_of_indices_that_the_host_computes(indices, hidden):
+    model = graph(
+        "int64[B,S] ids", f"one = Constant<value_int=1>() moved = Add(ids, one) y = Gather(W20x4, {indices})", 18
+    )
+    result = optimize(model, target="web", verify=False).model
+    inferred = onnx.shape_inference.infer_shapes(result, data_prop=True).graph
+    (read,) = [node.input[1] for node in inferred.node if node.op_type == "Gather"]
+    (declared,) = [value for value in (*inferred.value_info, *inferred.input) if value.name == read]
+    assert hidden != ([dim.dim_param for dim in declared.type.tensor_type.shape.dim] == ["B", "S"])
+    assert_same(model, result, [{"ids": np.arange(batch * 3).reshape(batch, 3)} for batch in (1, 2)])

@@ -1,7 +1,7 @@
-"""Keeps JSEP, the older WebGPU provider, from overwriting the indices of an embedding.
+"""Keeps JSEP, the older WebGPU provider, from overwriting masks and indices.
 
-It computes int64 tensors on the host and uploads them at once, ahead of the work that is queued. The runtime gives
-tensors of one inferred shape the same buffer, so a second upload can replace the first before it is read.
+It computes with int64 tensors on the host and uploads the results at once, ahead of the work that is queued. The
+runtime gives tensors of one inferred shape the same buffer, so a second upload can replace the first before it is read.
 """
 
 from __future__ import annotations
@@ -9,25 +9,34 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..graph import facts
-from ..graph.nodes import op
+from ..graph.nodes import op, operands
 from ..graph.program import Program
 
-
-def give_indices_own_buffers(program: Program) -> None:
-    """Hides their shape from the runtime. The rules would take these nodes for no-ops, so none runs after this."""
-    for node in [node for node in program.graph.all_nodes() if _reads_uploaded_indices(node)]:
-        indices = node.inputs[1]
-        sizes = ir.node("Shape", [indices])
-        unknown = ir.node("Abs", sizes.outputs)
-        hidden = ir.node("Reshape", [indices, *unknown.outputs])
-        for added in (sizes, unknown, hidden):
-            facts.set_fact(added.outputs[0], facts.Fact(ir.DataType.INT64))
-        node.prepend([sizes, unknown, hidden])
-        node.replace_input_with(1, hidden.outputs[0])
+_LEAVING_INT64 = ("Cast", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
-def _reads_uploaded_indices(node: ir.Node) -> bool:
-    if op(node) != "Gather" or (table := node.inputs[0]) is None or (indices := node.inputs[1]) is None:
+def give_uploads_own_buffers(program: Program) -> None:
+    """Hides their shapes from the runtime. The rules would take these nodes for no-ops, so none runs after this."""
+    for node in list(program.graph.all_nodes()):
+        if op(node) == "Gather" and facts.is_float(node.outputs[0]) and operands(node)[1].producer() is not None:
+            _hide_shape(node, 1)
+        elif op(node) in _LEAVING_INT64 and not node.outputs[0].is_graph_output():
+            result = facts.fact(node.outputs[0])
+            full = [slot for slot, value in enumerate(operands(node)) if facts.fact(value).shape == result.shape]
+            if result.dtype != ir.DataType.INT64 and full and _hide_shape(node, full[0]):
+                facts.set_fact(node.outputs[0], facts.Fact(result.dtype))
+
+
+def _hide_shape(reader: ir.Node, slot: int) -> bool:
+    value = operands(reader)[slot]
+    known = facts.fact(value)
+    if known.dtype != ir.DataType.INT64 or known.shape == () or known.fixed or known.contents is not None:
         return False
-    is_computed = indices.producer() is not None and facts.known_rank(indices) != 0
-    return is_computed and facts.is_float(table) and facts.fact(indices).dtype == ir.DataType.INT64
+    sizes = ir.node("Shape", [value])
+    unknown = ir.node("Abs", sizes.outputs)
+    hidden = ir.node("Reshape", [value, *unknown.outputs])
+    for added in (sizes, unknown, hidden):
+        facts.set_fact(added.outputs[0], facts.Fact(ir.DataType.INT64))
+    reader.prepend([sizes, unknown, hidden])
+    reader.replace_input_with(slot, hidden.outputs[0])
+    return True

@@ -14,6 +14,8 @@ from .program import Program
 
 
 def finish(program: Program) -> ir.Model:
+    if program.local_constants:
+        _localize_sizes(program)
     model, nodes = program.model, list(program.graph.all_nodes())
     if left := next((node for node in nodes if node.domain == CORE), None):
         raise AssertionError(f"{describe(left)} was not lowered: {REFUSAL.get(left)}")
@@ -30,6 +32,33 @@ def finish(program: Program) -> ir.Model:
             if not (value.is_graph_output() and node.graph is program.graph):
                 _annotate(value)
     return model
+
+
+def _localize_sizes(program: Program) -> None:
+    """Each body measures again the sizes that it would read from outside."""
+    copies: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
+
+    def local(value: ir.Value | None, reader: ir.Node) -> ir.Value | None:
+        maker = None if value is None else value.producer()
+        if value is None or maker is None or maker.graph is reader.graph or not _is_size(value):
+            return value
+        if (value, reader.graph) not in copies:
+            inputs = [local(item, reader) for item in maker.inputs]
+            reader.prepend(copy := ir.Node(maker.domain, maker.op_type, inputs, maker.attributes.values()))
+            set_fact(copy.outputs[0], fact(value))
+            copies[value, reader.graph] = copy.outputs[0]
+        return copies[value, reader.graph]
+
+    for node in list(program.graph.all_nodes()):
+        for index, value in enumerate(node.inputs):
+            node.replace_input_with(index, local(value, node))
+
+
+def _is_size(value: ir.Value) -> bool:
+    maker = value.producer()
+    if maker is None or len(maker.outputs) > 1 or fact(value).contents is None:
+        return False
+    return maker.op_type == "Shape" or all(item is None or is_constant(item) or _is_size(item) for item in maker.inputs)
 
 
 def _localize_constants(program: Program, nodes: list[ir.Node]) -> dict[ir.Value, ir.Graph]:

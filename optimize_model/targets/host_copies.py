@@ -22,7 +22,7 @@ rules = RuleSet()
 def avoid_host_copies(program: Program) -> None:
     """Runs last, since the simplifications would undo it."""
     rewrite(program, rules)
-    # A constant of the main graph that both a branch and the host read would be copied at each run.
+    # A constant or a size of the main graph that both a branch and the host read would be copied at each run.
     program.local_constants = True
 
 

@@ -18,19 +18,28 @@ _LEAVING_INT64 = ("Cast", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrE
 def give_uploads_own_buffers(program: Program) -> None:
     """Hides their shapes from the runtime. The rules would take these nodes for no-ops, so none runs after this."""
     for node in list(program.graph.all_nodes()):
-        if op(node) == "Gather" and facts.is_float(node.outputs[0]) and operands(node)[1].producer() is not None:
-            _hide_shape(node, 1)
-        elif op(node) in _LEAVING_INT64 and not node.outputs[0].is_graph_output():
-            result = facts.fact(node.outputs[0])
+        result = facts.fact(node.outputs[0])
+        if op(node) in _LEAVING_INT64:
             full = [slot for slot, value in enumerate(operands(node)) if facts.fact(value).shape == result.shape]
-            if result.dtype != ir.DataType.INT64 and full and _hide_shape(node, full[0]):
+            is_inner = result.dtype != ir.DataType.INT64 and not node.outputs[0].is_graph_output()
+            if is_inner and full and _hide_shape(node, full[0]):
                 facts.set_fact(node.outputs[0], facts.Fact(result.dtype))
+        elif facts.is_float(node.outputs[0]):
+            for slot, value in enumerate(node.inputs):
+                if value is not None and value.producer() is not None:
+                    _hide_shape(node, slot)
+
+
+def _holds_sizes(known: facts.Fact) -> bool:
+    """Kernels read those on the host."""
+    return known.contents is not None and known.contents.ndim < 2
 
 
 def _hide_shape(reader: ir.Node, slot: int) -> bool:
-    value = operands(reader)[slot]
+    value = reader.inputs[slot]
+    assert value is not None
     known = facts.fact(value)
-    if known.dtype != ir.DataType.INT64 or known.shape == () or known.fixed or known.contents is not None:
+    if known.dtype != ir.DataType.INT64 or known.shape == () or known.fixed or _holds_sizes(known):
         return False
     sizes = ir.node("Shape", [value])
     unknown = ir.node("Abs", sizes.outputs)

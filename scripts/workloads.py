@@ -148,4 +148,5 @@ WORKLOADS = [
     Workload("Whisper-tiny decoder, one token after 32", WHISPER_DECODER, partial(token_after_encoder, 32, AUDIO)),
     Workload("ViT-base, one image", VIT, partial(array, "pixel_values", (1, 3, 224, 224))),
     Workload("VAE decoder, 16x16 latent", VAE, partial(array, "latent_sample", (1, 4, 16, 16))),
+    Workload("VAE decoder, 32x32 latent", VAE, partial(array, "latent_sample", (1, 4, 32, 32))),
 ]

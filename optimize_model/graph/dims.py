@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 _serials = itertools.count()
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    "min": min,
+    "max": max,
+    "broadcast": max,
+    "div": operator.floordiv,
+    "mod": operator.mod,
+}
 
 
 class Atom:
@@ -121,6 +129,19 @@ def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
     if isinstance(dim, int) or not any(atom in values for monomial in dim.terms for atom in monomial):
         return dim
     return sum(f * product(values.get(atom, atom.dim) for atom in monomial) for monomial, f in dim.terms.items())
+
+
+def estimate(dim: Dim, values: Mapping[Atom, int]) -> int | None:
+    """The size where the inputs have these sizes; None if it depends on anything else."""
+    known: dict[Atom, Dim] = {}
+    for atom in atoms_of(dim):
+        args = [size for arg in atom.args if (size := estimate(arg, values)) is not None]
+        if atom in values:
+            known[atom] = values[atom]
+        elif atom.kind in _FUNCTIONS and len(args) == len(atom.args) and args[-1] > 0:
+            known[atom] = _FUNCTIONS[atom.kind](*args)
+    found = substitute(dim, known)
+    return found if isinstance(found, int) else None
 
 
 def divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:

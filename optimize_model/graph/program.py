@@ -44,7 +44,8 @@ class Program:
     # A rule that crashes or never settles is an error, not a lost rewrite. The test suite sets the variable.
     strict: bool = field(default_factory=lambda: bool(os.environ.get("OPTIMIZE_MODEL_STRICT_DRIVER")))
     loads_on_cpu: bool = False  # as far as the types of its plain operators go
-    local_constants: bool = False  # each body gets its own copy of the small constants that it reads
+    local_constants: bool = False  # each body gets its own copy of the small constants and sizes that it reads
+    usual_sides: dict[str, int] = field(default_factory=dict)  # by image input: the side to weigh costs at
     steps: list[Step] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # lines for the report
     crashes: dict[str, tuple[str, str]] = field(default_factory=dict)  # by rule: the first node, and the exception

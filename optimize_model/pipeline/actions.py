@@ -15,6 +15,8 @@ from ..precision.float16.ranges import Sampler
 from ..precision.quantize import rewrite as quantize
 from ..savings import padding
 
+USUAL_LATENT_SIDE, USUAL_IMAGE_SIDE = 32, 224
+
 
 @dataclass(frozen=True)
 class Actions:
@@ -54,6 +56,10 @@ class Actions:
             spec.name for spec in self.signature.inputs if spec in specs and spec is not main and not spec.is_sequence
         ]
         shared_rows.keep_shared_rows(program, main.name, others)
+
+    def assume_usual_sides(self, program: Program) -> None:
+        sides = {Role.LATENT: USUAL_LATENT_SIDE, Role.IMAGE: self.signature.image_size or USUAL_IMAGE_SIDE}
+        program.usual_sides = {spec.name: sides[spec.role] for spec in self.signature.with_role(*sides)}
 
     def keep_last_logits(self, program: Program) -> None:
         vocabularies = [spec.limit for spec in self.signature.with_role(Role.IDS)]

@@ -11,7 +11,7 @@ this form 3.0x.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -20,6 +20,7 @@ from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.nodes import attribute, need, operands, optional, producer
 from ..graph.rule import Replacement, RuleSet
+from .conv_pads import conv_pads
 
 rules = RuleSet()
 
@@ -63,7 +64,7 @@ def upsample_conv(g: Builder, node: ir.Node) -> Replacement | None:
 
     dilations = list(attribute(node, "dilations", [1, 1]))
     reach = [dilation * (size - 1) for dilation, size in zip(dilations, kernel, strict=True)]
-    pads = _pads(node, reach)
+    pads = conv_pads(node, reach)
     need(all(pad <= most for pad, most in zip(pads, reach * 2, strict=True)), "the padding is wider than the kernel")
     # On each side, what the box needs beyond the ConvTranspose's whole result; below 0, what it does not read.
     margins = [pad - most + factor - 1 for pad, most, factor in zip(pads, reach * 2, factors * 2)]
@@ -102,10 +103,3 @@ def _scales(resize: ir.Node) -> list[float]:
     need(attribute(resize, "keep_aspect_ratio_policy", "stretch") == "stretch", "the Resize chooses its own sizes")
     sizes = zip(facts.shape(operands(resize)[0]), facts.shape(resize.outputs[0]), strict=True)
     return [next((factor for factor in range(1, 9) if old * factor == new), 0) for old, new in sizes]
-
-
-def _pads(conv: ir.Node, reach: Sequence[int]) -> list[int]:
-    """Top, left, bottom and right, for a convolution of stride 1."""
-    less, more = [total // 2 for total in reach], [total - total // 2 for total in reach]
-    automatic = {"SAME_UPPER": less + more, "SAME_LOWER": more + less, "VALID": [0] * 4}
-    return automatic.get(attribute(conv, "auto_pad"), list(attribute(conv, "pads", [0] * 4)))

@@ -98,6 +98,11 @@ class Target:
         return self.provider == "cpu"
 
     @property
+    def lacks_winograd(self) -> bool:
+        """The CPU provider convolves directly. Other providers and runtimes may have Winograd kernels of their own."""
+        return self.provider == "cpu"
+
+    @property
     def has_integer_products(self) -> bool:
         """Whether activations can be quantized as the model runs, in products that also add their bias."""
         return self.has("ms.DynamicQuantizeMatMul")

@@ -81,11 +81,10 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 @click.option("--sample-inputs", metavar="FILE.npz", type=path, help="Also compare on your own inputs.")
 @_switch("--strict", help="Write nothing if a rewrite proves wrong or crashes, in place of leaving it out.")
 @_switch("--benchmark", help="Time the model before and after, and show where the time goes.")
-@click.option("--threads", metavar="N", type=click.IntRange(1), help="Threads for --benchmark; all cores by default.")
-@click.option("--batch", metavar="N", type=click.IntRange(1), help="Batch size for --benchmark; 1 by default.")
-@click.option(
-    "--length", metavar="N", type=click.IntRange(1), help="Tokens, KV cache length or audio samples for --benchmark."
-)
+@_switch("--tune", help="Time the rewrites that may not pay on this machine, and leave out the slower ones.")
+@click.option("--threads", metavar="N", type=click.IntRange(1), help="Threads to time on; all cores by default.")
+@click.option("--batch", metavar="N", type=click.IntRange(1), help="Batch size to time; 1 by default.")
+@click.option("--length", metavar="N", type=click.IntRange(1), help="Tokens, KV cache length or audio samples to time.")
 @_switch("--require-fused", help="Write nothing unless the model is fully optimized.")
 @_switch("--dry-run", help="Do everything but write the model. OUTPUT may be left out.")
 @_switch("--external-data", help="Put the weights in a side file, as is done above 2 GB.")

@@ -16,6 +16,7 @@ from ..runtime.session import installed_version
 from ..runtime.timing import Workload
 from ..storage import check_writable, refuse_to_overwrite
 from ..targets import Target
+from . import tuning
 from .attempts import best_attempt
 from .job import Job
 from .progress import Progress
@@ -45,6 +46,7 @@ def optimize(
     external_data: bool | Literal[".data"] = False,
     dry_run: bool = False,
     strict: bool = False,
+    tune: bool = False,
     threads: int | None = None,
     batch: int | None = None,
     length: int | None = None,
@@ -57,7 +59,7 @@ def optimize(
     """
     started = time.perf_counter()
     destination = None if output is None or dry_run else Path(output)
-    workload = _workload(benchmark, sample_inputs, threads=threads, batch=batch, length=length)
+    workload = _workload(benchmark or tune, sample_inputs, threads=threads, batch=batch, length=length)
     job, model = Job.load(
         source,
         model_type,
@@ -68,16 +70,21 @@ def optimize(
         strict,
     )
     job.check_opset(will_run=verify)
+    if tune and job.target.in_browser:
+        raise OptionError("--tune times on the installed runtime, which says nothing about a browser; leave it out")
     if destination:
         refuse_to_overwrite("the output", destination, job.files_read)
         check_writable(destination)
     with contextlib.ExitStack() as stack:
         stack.callback(free_dropped_sessions)
+        tuned = tuning.tune(job, workload, destination, require_fused) if tune else tuning.Tuned(job, [], [])
         job, rewritten, staged, verification = stack.enter_context(
-            best_attempt(job, model, destination, external_data, verify)
+            best_attempt(tuned.job, model, destination, external_data, verify)
         )
         result = job.describe(rewritten, staged.size, num_heads, hidden_size)
         result.verification = verification
+        result.notes += tuned.notes
+        result.warnings += tuned.warnings
         if not verification.on_target:
             result.notes.append(_NO_BROWSER if job.target.in_browser else _NO_GPU)
         if (
@@ -86,7 +93,7 @@ def optimize(
             and (ran := installed_version()) != job.target.version
         ):
             result.notes.append(f"the check ran on the installed ONNX Runtime {ran}, and not on {job.target.version}")
-        if benchmark and verification.status != "failed":
+        if (benchmark or tune) and verification.status != "failed":
             job.time(staged.path, result, workload)
         result.seconds = time.perf_counter() - started
         if verification.status == "failed":
@@ -106,8 +113,10 @@ def _workload(benchmark: bool, sample_inputs: object, **sizes: int | None) -> Wo
     for name, size in sizes.items():
         if size is not None and (size < 1 or not benchmark):
             raise OptionError(
-                f"--{name} must be 1 or more" if benchmark else f"--{name} sets what is timed; pass --benchmark too"
+                f"--{name} must be 1 or more"
+                if benchmark
+                else f"--{name} sets what is timed; pass --benchmark too, or --tune"
             )
         if size is not None and sample_inputs and name != "threads":
-            raise OptionError(f"--benchmark times on --sample-inputs, which have their own sizes; leave --{name} out")
+            raise OptionError(f"timing uses --sample-inputs, which have their own sizes; leave --{name} out")
     return Workload(**sizes)

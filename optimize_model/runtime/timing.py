@@ -80,6 +80,7 @@ def benchmark(
     user_inputs: Path | None = None,
     workload: Workload | None = None,
     progress: Callable[[str], object] = lambda detail: None,
+    profile: bool = True,
 ) -> Timing:
     """On the user's inputs, or on a typical sample. Both models are in memory at once."""
     workload = workload or Workload()
@@ -105,7 +106,7 @@ def benchmark(
             for side in (turn % 2, 1 - turn % 2):
                 times[side].append(sessions[side].milliseconds(feeds[side]))
         progress("profiling")
-        shares = [_shares(session.profile(fed)) for session, fed in zip(sessions, feeds)]
+        shares = [_shares(session.profile(fed)) if profile else {} for session, fed in zip(sessions, feeds)]
     except RuntimeMissing as missing:
         raise NotTimed(str(missing)) from missing
     except Refused as refusal:

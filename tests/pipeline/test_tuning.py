@@ -1,0 +1,60 @@
+import pytest
+from command import call, refusal, reported
+from harness import BERT
+
+from optimize_model import optimize
+from optimize_model.pipeline import tuning
+from optimize_model.runtime.timing import Timing
+from optimize_model.storage import load_model
+
+
+def costing(monkeypatch, costs, quartiles=None):
+    """A clock by which a model takes 100 ms, and more for each of these operators that it holds."""
+
+    def milliseconds(path):
+        return 100 + sum(costs.get(name, 0) for name in {node.op_type for node in load_model(path).graph})
+
+    def benchmark(first, second, *args, **settings):
+        before, after = milliseconds(first), milliseconds(second)
+        return Timing(before, after, before / after, "", 1, 7, quartiles or (before / after,) * 2, {}, {})
+
+    monkeypatch.setattr(tuning, "benchmark", benchmark)
+    monkeypatch.setattr("optimize_model.runtime.timing._MAX_ROUNDS", 7)
+
+
+def test_slower_fusions_are_left_out_and_the_flags_repeat_the_bytes(monkeypatch, tmp_path):
+    costing(monkeypatch, {"SkipLayerNormalization": 10, "BiasGelu": 5, "Softmax": 30})
+    result = optimize(BERT, tmp_path / "tuned.onnx", tune=True)
+    assert {"Attention", "EmbedLayerNormalization"} <= set(result.fused_operators)
+    assert not {"SkipLayerNormalization", "BiasGelu"} & set(result.fused_operators)
+    assert result.verification.status == "passed" and result.timing
+    assert any("pass --disable skip-layer-norm,bias-gelu in place" in note for note in result.notes)
+    assert call(BERT, tmp_path / "again.onnx", "--disable", "skip-layer-norm,bias-gelu").exit_code == 0
+    assert (tmp_path / "again.onnx").read_bytes() == (tmp_path / "tuned.onnx").read_bytes()
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(("cost", "quartiles"), [(0.5, None), (10, (0.8, 1.2))], ids=["small", "noisy"])
+def test_a_doubtful_gain_changes_nothing(monkeypatch, cost, quartiles):
+    costing(monkeypatch, {"SkipLayerNormalization": cost}, quartiles)
+    result = optimize(BERT, tune=True, verify=False)
+    assert result.model == optimize(BERT, verify=False).model
+    assert any("leave --tune out" in note for note in result.notes)
+
+
+def test_required_fusions_are_kept(monkeypatch):
+    costing(monkeypatch, {"Attention": 50})
+    assert "Attention" in optimize(BERT, tune=True, require_fused=True, verify=False).fused_operators
+
+
+def test_the_command_tunes_on_the_workload_given(monkeypatch, tmp_path):
+    monkeypatch.setattr("optimize_model.runtime.timing._MAX_ROUNDS", 7)
+    report = reported(tmp_path, BERT, "--dry-run", "--tune", "--threads", 1, "--length", 9)["models"][0]["result"]
+    assert "length 9" in report["timing"]["workload"]
+    assert any(note.startswith("tuning: skip-layer-norm is") for note in report["notes"])
+
+
+def test_what_cannot_be_timed_is_not_tuned():
+    result = optimize(BERT, tune=True, length=9999, verify=False)
+    assert result.fully_optimized and any(line.startswith("not tuned:") for line in result.warnings)
+    assert "browser" in refusal(call(BERT, "--dry-run", "--tune", "--target", "web"), 2)

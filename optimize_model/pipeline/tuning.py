@@ -50,8 +50,7 @@ def tune(job: Job, workload: Workload, destination: Path | None, keep_fused: boo
     with contextlib.ExitStack() as files:
         best = _written(job, destination, files)
         for name, rule in _CHOICES.items():
-            # The generated workload has no padding, so it could only show what packing costs.
-            if rule not in best.result.rules or (name == "unread-padding" and job.samples is None):
+            if rule not in best.result.rules or _serves_padding(name, best):
                 continue
             job.progress(f"tuning {name}")
             options = replace(job.options, disable=[*best.job.options.disable, name])
@@ -73,6 +72,12 @@ def tune(job: Job, workload: Workload, destination: Path | None, keep_fused: boo
             notes.append(f"tuning: {name} is {'left out' if wins else 'kept'} ({timing.ratio:.2f}x without it)")
     repeat = f"pass --disable {','.join(left_out)} in place of --tune" if left_out else "leave --tune out"
     return Tuned(best.job, [*notes, f"tuning: for the same bytes without timing, {repeat}"], [])
+
+
+def _serves_padding(name: str, form: _Form) -> bool:
+    """Packing needs fused attention, and a generated workload has no padding to show what packing gains."""
+    is_unseen = form.job.samples is None and "unread-padding" in form.result.rules
+    return name in ("fuse-attention", "unread-padding") and (form.job.options.remove_padding or is_unseen)
 
 
 def _written(job: Job, destination: Path | None, files: contextlib.ExitStack) -> _Form:

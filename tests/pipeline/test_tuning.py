@@ -2,7 +2,7 @@ import pytest
 from command import call, refusal, reported
 from harness import BERT
 
-from optimize_model import optimize
+from optimize_model import FusionOptions, optimize
 from optimize_model.pipeline import tuning
 from optimize_model.runtime.timing import Timing
 from optimize_model.storage import load_model
@@ -58,3 +58,9 @@ def test_what_cannot_be_timed_is_not_tuned():
     result = optimize(BERT, tune=True, length=9999, verify=False)
     assert result.fully_optimized and any(line.startswith("not tuned:") for line in result.warnings)
     assert "browser" in refusal(call(BERT, "--dry-run", "--tune", "--target", "web"), 2)
+
+
+def test_padding_that_was_to_be_removed_stays_removed(monkeypatch):
+    costing(monkeypatch, {"Loop": 50, "Attention": 50})
+    result = optimize(BERT, options=FusionOptions(remove_padding=True), tune=True, verify=False)
+    assert result.attention.fused and "unread-padding" in result.rules

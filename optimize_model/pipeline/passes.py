@@ -19,7 +19,7 @@ from ..interface import input_types
 from ..models.signature import Kind, Signature
 from ..options import FusionOptions
 from ..rules import CANONICAL, FINAL, indexing, products
-from ..savings import padding, ragged, rows, upsampling, winograd
+from ..savings import padding, ragged, rows, upsampling, winograd, winograd_1d
 from ..targets import CPU, Target, channels_last, host_copies, kernels, load_time, plain_norms, rms_norm, uploads
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
@@ -33,6 +33,7 @@ NORMS_AND_ACTIVATIONS = RuleSet(norms.rules, group_norm.rules, activations.rules
 ATTENTION = RuleSet(PREPARATION, projections.rules, attention.rules)
 # Work that nobody reads, and cheaper ways to the same numbers.
 SAVINGS = RuleSet(rows.rules, upsampling.rules)
+WINOGRAD = RuleSet(winograd.rules, winograd_1d.rules)
 RAGGED = RuleSet(padding.rules, ragged.rules)
 # Each `core.` operator has a required rule here, which refuses what the target cannot run.
 LOWERING = RuleSet(attention_kernels.rules, rotary_kernels.rules, activation_kernels.rules, channels_last.lowering)
@@ -100,9 +101,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("contrib-fusions", "fusing residuals and biases", RUNTIME_FUSIONS),
         Pass("plain-norm", "keeping the norms plain", plain_norms.rules, when=plain),
         Pass("cuda-fusions", "fusing for CUDA", CUDA_FUSIONS, when=target.on_gpu),
-        Pass(
-            "winograd", "transforming convolutions", winograd.rules, actions.assume_usual_sides, target.lacks_winograd
-        ),
+        Pass("winograd", "transforming convolutions", WINOGRAD, actions.assume_usual_sides, target.lacks_winograd),
         Pass("input-int32", "narrowing the inputs", action=input_types.narrow_inputs, when=options.input_int32),
         # A scale that goes into a layer's weights leaves that layer's bias next to the Skip operator.
         Pass("tidy", "tidying", RuleSet(FINAL, skip_norm.rules)),

@@ -16,12 +16,13 @@ from ..graph.dims import Dim, as_atom, estimate
 from ..graph.nodes import attribute, need, operands, optional
 from ..graph.rule import Replacement, RuleSet
 from .conv_pads import conv_pads
+from .toom_cook import transforms
 
 rules = RuleSet()
 
 TILE, KERNEL = 4, 3
 SPAN = TILE + KERNEL - 1
-POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity. These round less than the textbook's 0, ±1 and ±2.
+_MATRICES = transforms((0, 0.625, -0.625, 1.5, -1.5), KERNEL)  # these round less than the textbook's 0, ±1 and ±2.
 
 # Times relative to one tile of the direct form, for one pair of channels; fitted on one thread with AVX-512.
 _PRODUCT_COST = 0.29
@@ -47,7 +48,7 @@ def winograd(g: Builder, node: ir.Node) -> Replacement | None:
 
     top, left, bottom, right = conv_pads(node, [KERNEL - 1] * 2)
     by_channel = g.reshape(g.transpose(image, [1, 0, 2, 3]), [inputs * batch, 1, *facts.shape(image)[2:]])
-    filters = _squared(np.linalg.inv(_evaluation(SPAN)).T).reshape(-1, 1, SPAN, SPAN)
+    filters = _squared(_MATRICES.input).reshape(-1, 1, SPAN, SPAN)
     tiles = g.Conv(
         by_channel,
         g.constant(filters, name="winograd_input"),
@@ -58,7 +59,7 @@ def winograd(g: Builder, node: ir.Node) -> Replacement | None:
     # The runtime folds this Transpose into the product.
     by_point = g.transpose(g.reshape(tiles, [inputs, batch, SPAN**2, rows * columns]), [1, 2, 0, 3])
     mixed = g.MatMul(_evaluated(g, weight, outputs, inputs), by_point)
-    interpolation = g.constant(_squared(_evaluation(TILE).T), name="winograd_output")
+    interpolation = g.constant(_squared(_MATRICES.output), name="winograd_output")
     pixels = g.MatMul(interpolation, g.reshape(mixed, [batch, SPAN**2, outputs * rows * columns]))
     whole = g.DepthToSpace(g.reshape(pixels, [batch, TILE**2 * outputs, rows, columns]), blocksize=TILE)
     if facts.shape(whole)[2:] != (height, width):
@@ -86,12 +87,7 @@ def _check_that_it_pays(g: Builder, inputs: int, outputs: int, height: Dim, widt
 def _evaluated(g: Builder, weight: ir.Value, outputs: int, inputs: int) -> ir.Value:
     """One node makes the large tensor, since the runtime copies it again for each further one that it folds."""
     taps = g.reshape(g.transpose(weight, [2, 3, 0, 1]), [1, KERNEL**2, outputs, inputs])
-    return g.Conv(taps, g.constant(_squared(_evaluation(KERNEL))[..., None, None], name="winograd_weight"))
-
-
-def _evaluation(terms: int) -> np.ndarray:
-    """Takes a polynomial's coefficients to its values at the points."""
-    return np.vstack([np.vander(POINTS, terms, increasing=True), np.eye(terms)[-1]])
+    return g.Conv(taps, g.constant(_squared(_MATRICES.weight)[..., None, None], name="winograd_weight"))
 
 
 def _squared(matrix: np.ndarray) -> np.ndarray:

@@ -105,16 +105,21 @@ def convolved(call: Call, image: Shape, kernel: Shape) -> Shape:
     return tuple(result)
 
 
+def _convolved_image(call: Call) -> Shape:
+    """The weight gives the rank, so facts that were lost before a convolution start again after it."""
+    return call.fact(0).shape or call.filled([None] * len(call.shape(1)))
+
+
 @infers("Conv", "ms.FusedConv")
 def _conv(call: Call) -> Inferred:
-    image, weight = call.shape(0), call.shape(1)
+    image, weight = _convolved_image(call), call.shape(1)
     call.require_equal(image[1], weight[1] * call.attribute("group", 1))
     return (image[0], weight[0], *convolved(call, image[2:], weight[2:]))
 
 
 @infers("ConvTranspose")
 def _conv_transpose(call: Call) -> Inferred:
-    image, weight = call.shape(0), call.shape(1)
+    image, weight = _convolved_image(call), call.shape(1)
     count, channels = len(image) - 2, weight[1] * call.attribute("group", 1)
     if call.attribute("output_shape") or call.attribute("auto_pad", "NOTSET") != "NOTSET":
         return call.filled([image[0], channels, *[None] * count])

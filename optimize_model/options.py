@@ -28,3 +28,4 @@ class FusionOptions:
     dynamic_axes: bool = False
     qordered: bool = False
     gemm_fast_gelu: bool = False
+    genai: bool = False

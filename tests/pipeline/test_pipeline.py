@@ -1,17 +1,18 @@
 import gc
 import subprocess
 import sys
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import numpy as np
 import onnx
 import pytest
-from command import small, unfusable
+from command import call, small, unfusable
 from harness import BERT, EXPORTS, assert_same, feeds_for, model_of, optimized
 from storage_models import listing, save
 
 import optimize_model
 from optimize_model import FusionOptions, InputError, NotFusedError, OptionError, optimize
+from optimize_model.models import handlers
 from optimize_model.pipeline import tradeoffs
 from optimize_model.runtime.session import newest_opset
 
@@ -62,23 +63,34 @@ def test_metadata_is_kept_and_ours_is_added():
     }
 
 
-@pytest.mark.parametrize(
-    ("name", "family"),
-    [
-        ("bert-dynamo-sdpa-op20", "bert"),
-        ("vit-dynamo-sdpa-op20", "bert"),
-        ("gpt2-optimum-eager-op14", "gpt"),
-        ("llama-dynamo-sdpa-op20", "gpt"),
-        ("bart-optimum-sdpa-op18-decoder_merged", "bart"),
-        ("t5-optimum-eager-op18-decoder_with_past", "bart"),
-        ("vae_decoder-dynamo-sdpa-op18", "vae"),
-    ],
-)
-def test_each_family_is_detected_and_a_second_run_changes_no_byte(name, family):
-    first = optimize(EXPORTS / f"{name}.onnx", verify=False)
-    second = optimize(first.model, verify=False)
+def recognizer():
+    body = "u = Unsqueeze(input_values, axis) c = Conv(u, w) i = Identity(c) logits = Relu(i)"
+    text = f"g (float[B,N] input_values) => (float[B,4,M] logits) {{ {body} }}"
+    return model_of(text, axis=np.array([1]), w=(4, 1, 3))
+
+
+FAMILIES = {
+    "bert": ["bert-dynamo-sdpa-op20", "vit-dynamo-sdpa-op20"],
+    "gpt": ["gpt2-optimum-eager-op14", "llama-dynamo-sdpa-op20"],
+    "bart": ["bart-optimum-sdpa-op18-decoder_merged", "t5-optimum-eager-op18-decoder_with_past"],
+    "vae": ["vae_decoder-dynamo-sdpa-op18"],
+    "speech": [recognizer],
+    "other": [small],
+}
+
+
+def test_every_family_has_a_model():
+    assert set(FAMILIES) == {found.name for found in vars(handlers).values() if isinstance(found, handlers.Handler)}
+
+
+@pytest.mark.parametrize(("family", "model"), [(name, model) for name, models in FAMILIES.items() for model in models])
+def test_each_family_is_detected_and_a_second_run_changes_no_byte(family, model, tmp_path):
+    source = model() if callable(model) else EXPORTS / f"{model}.onnx"
+    first = optimize(source, once := tmp_path / "once.onnx", verify=False)
+    second = optimize(once, twice := tmp_path / "twice.onnx", verify=False)
     assert (first.model_type, first.shortfalls) == (second.model_type, second.shortfalls) == (family, [])
-    assert second.model.SerializeToString() == first.model.SerializeToString()
+    assert first.after.nodes < first.before.nodes
+    assert twice.read_bytes() == once.read_bytes()
 
 
 def test_a_scaled_layer_leaves_nothing_for_a_second_run():
@@ -138,9 +150,39 @@ def test_an_opset_that_is_too_new(monkeypatch):
     assert optimize(small(21), verify=False).after.opset == 21
 
 
-def test_every_option_that_weakens_the_promise_has_its_line():
-    for name in {field.name for field in fields(FusionOptions)} - {"disable", "opset"}:
-        assert list(tradeoffs.chosen(replace(FusionOptions(), **{name: True}))) == ["--" + name.replace("_", "-")]
+# For each option: words of its line in the report, and the tolerance that verification then has.
+WEAKENING = {
+    "float16": ("half precision", 0.03),
+    "float16_io": ("inputs and outputs are float16", 0.03),
+    "quantize": ("8-bit", 0.5),
+    "qordered": ("multiples of 16", 0.25),
+    "gelu_approximation": ("tanh", 5e-3),
+    "remove_padding": ("padding positions are zeros", None),
+    "assume_right_padding": ("ones followed by zeros", None),
+    "last_token_logits": ("last position", None),
+    "input_int32": ("int32", None),
+    "dynamic_axes": ("symbolic", None),
+    "gemm_fast_gelu": ("no kernel", None),
+}
+
+
+# `genai` takes a folder and not a model, so it has tests of its own.
+@pytest.mark.parametrize(
+    "name", sorted({field.name for field in fields(FusionOptions)} - {"disable", "opset", "genai"})
+)
+def test_every_option_that_weakens_the_promise_has_its_line(name, tmp_path):
+    words, tolerance = WEAKENING[name]
+    flag, value = "--" + name.replace("_", "-"), {"quantize": "int8"}.get(name)
+    source = {"last_token_logits": EXPORTS / "gpt2-optimum-eager-op14.onnx", "dynamic_axes": BERT}.get(name)
+    arguments = [flag, *filter(None, [value]), "--target", "cuda" if name == "qordered" else "cpu"]
+    outcome = call(source or save(small(), tmp_path / "in.onnx"), "--dry-run", "--no-verify", *arguments)
+    (line,) = (line for line in outcome.stdout.splitlines() if line.startswith(f"{flag}: "))
+    assert outcome.exit_code == 0 and words in line
+    assert tradeoffs.comparison(FusionOptions(**{name: value or True})).tolerance == tolerance
+
+
+def test_the_defaults_weaken_nothing_and_the_widest_tolerance_counts():
+    assert optimize(small(), verify=False).changes == {}
     assert tradeoffs.comparison(FusionOptions()).tolerance is None
     assert tradeoffs.comparison(FusionOptions(gelu_approximation=True, quantize="int8")).tolerance == 0.5
 

@@ -5,7 +5,7 @@ empty ones included. Where the pattern is unsound, is a stub, or gives a graph t
 """
 
 import pytest
-from small_graphs import ops, simplified
+from small_graphs import graph, ops, simplified
 
 X = "float[B,S,4] x"
 XZ = "float[B,S,4] x, float[B,S,4] z"
@@ -30,7 +30,7 @@ DUPLICATES = {
     "ClipClip": (X, 'a = Clip(x, -0.5); y = Clip(a, "", 0.5)', "Clip"),
     "SequenceConstructAt": (XZ, "q = SequenceConstruct(x, z); a = SequenceAt(q, 0); b = SequenceAt(q, 1);"
                             "y = Sub(a, b)", "Sub"),
-    # A stub there. Here a sum of sizes is read from an input that has it.
+    # A stub there, which never fires.
     "ShapeBasedShapeShapeAdd": ("float[B,S] x, float[B,P] z", f"{S} p = Shape<start=1>(z); y = Add(s, p)",
                                 "Shape Shape Add"),
 }  # fmt: skip
@@ -231,10 +231,36 @@ CATALOGUE = (
 )
 # Fused kernels, TopK and a selection in place of a sum differ from the long forms on NaN and infinite inputs.
 FINITE_ONLY = {"WhereAdd", "ReduceArgTopK", *NORMS, *ATTENTION} - {"LeakyRelu"}
+# The names in its `get_default_patterns`, at commit 4b3886c6.
+PATTERNS = """
+    AttentionGQA BatchNormalization BatchNormalizationTraining Cast CastCast CastCastBinary CastLayerNormalizationCast
+    CastOpCast ClipClip ConcatEmpty ConcatGather ConcatReshape ConcatTwiceUnary ConstantToInitializer ConvBiasNull
+    Dropout Expand ExpandBroadcast ExpandSwap FunctionAttention FunctionAttentionGQA FunctionCausalMask
+    FunctionCausalMaskMulAdd FunctionCosSinCache FunctionHalfRotaryEmbedding GathersSplit Gelu GemmTranspose Identity
+    LayerNormalization LayerNormalizationScale LeakyRelu MatMulAdd MatMulReshape2Of3 MulMulMatMul MulMulMulScalar
+    NotNot NotWhere RMSNormalization RMSNormalizationMul ReduceArgTopK ReduceReshape ReduceSumNormalize Reshape
+    Reshape2Of3 ReshapeMatMulReshape ReshapeReshape ReshapeReshapeBinary RotaryConcatPart RotaryEmbedding SameChildren
+    SameChildrenFromInput SequenceConstructAt ShapeBasedConcatExpand ShapeBasedEditDistanceReshape
+    ShapeBasedExpandBroadcast ShapeBasedExpandBroadcastMatMul ShapeBasedExpandCastWhereSwap ShapeBasedExpandSwap
+    ShapeBasedIdentity ShapeBasedMatMulToMul ShapeBasedReshapeIsSqueeze ShapeBasedSameChildren ShapeBasedShapeShapeAdd
+    ShapeBasedStaticExpand ShapedBasedReshape SliceSlice SlicesSplit SoftmaxCrossEntropyLossCast SplitConcat
+    SqueezeAdd SqueezeBinaryUnsqueeze SqueezeUnsqueeze StaticConcatReshape Sub1Mul SwapExpandReshape
+    SwapRangeAddScalar SwapUnary SwapUnsqueezeTranspose SwitchOrderBinary SwitchReshapeActivation
+    TransposeEqualReshape TransposeGather TransposeMatMul TransposeReshapeMatMul TransposeReshapeTranspose
+    TransposeTranspose UnsqueezeEqual UnsqueezeOrSqueezeReshape UnsqueezeReshape UnsqueezeUnsqueeze WhereAdd
+"""
+# The cases that keep their nodes, each for the reason in its comment.
+KEPT = {"ShapeBasedShapeShapeAdd", "GemmTranspose", "Sub1Mul", "ReduceSumNormalize", "BatchNormalizationTraining"}
 
 
 def test_every_pattern_has_a_case():
-    assert len(CATALOGUE) == 92
+    assert sorted(CATALOGUE) == PATTERNS.split()
+
+
+def outline(model):
+    """The operators in order, and the shapes of the constants: what any rewrite changes, but for names."""
+    constants = {tensor.name: list(tensor.dims) for tensor in model.graph.initializer}
+    return [(node.op_type, [constants.get(name) for name in node.input]) for node in model.graph.node]
 
 
 @pytest.mark.parametrize("name", CATALOGUE)
@@ -245,3 +271,4 @@ def test_pattern(name):
         inputs, body, *opset, target="onnx", disable=["shared-rows"], special=name not in FINITE_ONLY, empty=empty
     )
     assert result.ops == ops(left)
+    assert (outline(result.model) == outline(graph(inputs, body, *opset))) == (name in KEPT)

@@ -29,3 +29,5 @@ class FusionOptions:
     qordered: bool = False
     gemm_fast_gelu: bool = False
     genai: bool = False
+    context_length: int | None = None
+    """With `genai`: the most tokens that a text may have."""

@@ -75,6 +75,9 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 @_switch("--assume-right-padding", help="Promise that every mask is ones followed by zeros.")
 @_switch("--last-token-logits", help="Compute a decoder's logits for the last position only.")
 @_switch("--genai", help="Write a folder for onnxruntime-genai, with one KV buffer for past and present.")
+@click.option(
+    "--context-length", metavar="N", type=int, help="With --genai: the most tokens; config.json's by default."
+)
 @_switch("--input-int32", help="Take int32 inputs in place of int64.")
 @_switch("--dynamic-axes", help="Make the batch and sequence axes symbolic, and the same in all inputs.")
 @_switch("--gemm-fast-gelu", help="Write GemmFastGelu, which has no CPU or CUDA kernel.")

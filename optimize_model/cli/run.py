@@ -13,6 +13,7 @@ from ..pipeline.job import check_choices
 from ..storage import check_writable, copy_atomically, entry, is_among, make_folder, write_atomically
 from ..targets import Target
 from .display import Display
+from .genai import run_genai
 from .report import Entry, attempt, explained, is_report, to_json
 from .workers import Stopped, attempt_all, signals_as_exceptions
 
@@ -33,25 +34,15 @@ def run(
     display = Display(quiet=quiet, verbose=verbose)
     for notice in notices:
         display.warning(notice)
-    is_folder = os.path.isdir(source)
     try:
         with signals_as_exceptions():
             check_choices(arguments["model_type"], arguments["options"])
             Target.chosen(arguments["target"], arguments["runtime"], lambda: None)
-            models, others = folders.contents(source, output) if is_folder else ([], [])
-            if arguments["sample_inputs"] and len(models) > 1:
-                raise OptionError("--sample-inputs suits one model, and the folder has several; optimize them singly")
-            _check_overwrites(source, output, report, models, others, arguments)
-            if output and not arguments["dry_run"] and (is_folder or make_parents):
-                make_folder(output if is_folder else output.parent)
-            if report:
-                check_writable(report)
-            if is_folder:
-                entries, statuses = _run_folder(source, output, models, others, arguments, jobs, display)
+            statuses: list[int] = []
+            if arguments["options"].genai:
+                entries = run_genai(source, output, report, arguments, display)
             else:
-                with display.progress() as progress:
-                    entries, statuses = [attempt(source, output, arguments, progress)], []
-                display.model(entries[0])
+                entries, statuses = _run_models(source, output, report, arguments, jobs, make_parents, display)
             # The lowest is the gravest: a job that tolerates an unfused model still hears of an unreadable one.
             status = min(filter(None, [*statuses, *(found["exit_status"] for found in entries)]), default=0)
             if report:
@@ -64,6 +55,33 @@ def run(
     except Stopped as stop:
         display.error("interrupted")
         return stop.exit_status
+
+
+def _run_models(
+    source: Path,
+    output: Path | None,
+    report: Path | None,
+    arguments: dict[str, Any],
+    jobs: int,
+    make_parents: bool,
+    display: Display,
+) -> tuple[list[Entry], list[int]]:
+    """The entries of the models, and the exit status of each copy."""
+    is_folder = os.path.isdir(source)
+    models, others = folders.contents(source, output) if is_folder else ([], [])
+    if arguments["sample_inputs"] and len(models) > 1:
+        raise OptionError("--sample-inputs suits one model, and the folder has several; optimize them singly")
+    _check_overwrites(source, output, report, models, others, arguments)
+    if output and not arguments["dry_run"] and (is_folder or make_parents):
+        make_folder(output if is_folder else output.parent)
+    if report:
+        check_writable(report)
+    if is_folder:
+        return _run_folder(source, output, models, others, arguments, jobs, display)
+    with display.progress() as progress:
+        found = attempt(source, output, arguments, progress)
+    display.model(found)
+    return [found], []
 
 
 def _check_overwrites(
@@ -110,7 +128,6 @@ def _run_folder(
     jobs: int,
     display: Display,
 ) -> tuple[list[Entry], list[int]]:
-    """The entries of the models, and the exit status of each copy."""
     statuses = []
     if output and not arguments["dry_run"] and not output.samefile(source):
         for name in models:

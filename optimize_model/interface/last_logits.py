@@ -23,6 +23,10 @@ def keep_last_logits(program: Program, *, causal: bool, vocabularies: Collection
                 program.notes.append("the logits cover one position already")
             else:
                 _cut_output(program, program.graph, index)
+                program.notes.append(
+                    "pad batches on the left, so that the last position is a real token; "
+                    "onnxruntime-genai pads on the right, and needs --genai instead"
+                )
             return
     program.notes.append("the logits are not cut: no output is a decoder's (batch, length, vocabulary)")
 

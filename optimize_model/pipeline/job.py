@@ -25,7 +25,7 @@ from ..runtime.user_inputs import read_arrays
 from ..storage import load_model, side_files, stored_size
 from ..targets import Target
 from ..version import __version__
-from . import tradeoffs
+from . import generation, tradeoffs
 from .passes import optional_names
 from .plan import Plan
 from .progress import Progress
@@ -71,7 +71,7 @@ class Job:
         strict: bool = False,
     ) -> tuple[Job, ir.Model]:
         check_choices(model_type, options)
-        options = replace(options, float16=options.float16 or options.float16_io)
+        options = generation.settled(replace(options, float16=options.float16 or options.float16_io))
         source = source if isinstance(source, onnx.ModelProto) else Path(source)
         samples = None if sample_inputs is None else Path(sample_inputs)
         progress("reading")

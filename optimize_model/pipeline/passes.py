@@ -24,6 +24,7 @@ from ..targets import CPU, Target, channels_last, host_copies, kernels, load_tim
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
 from ..targets import rotary as rotary_kernels
+from . import generation
 from .actions import Actions
 
 # These give the readers one spelling. They stop after attention, so that the last pass may undo them.
@@ -85,12 +86,15 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
             when=half,
         ),
         Pass("padding", "removing unread padding", packing_mode.rules, packing_mode.plan, when=packed),
+        Pass(None, "preparing for generation", RuleSet(), partial(generation.prepare, actions), options.genai),
         Pass(None, f"lowering for {target}", LOWERING),
         Pass(
             "channels-last", "putting channels last", None, channels_last.keep_channels_last, nhwc, channels_last.rules
         ),
         # Before the next fusions, which would take the embedding table and the biases as floats.
         Pass("quantize", "quantizing", action=actions.quantize, when=bool(options.quantize)),
+        # After quantizing, whose calibration needs every token.
+        Pass("last-real-token", "keeping the last logits", None, partial(generation.cut, actions), options.genai),
         Pass(
             "integer-fusions",
             "fusing around integer products",
@@ -107,7 +111,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("tidy", "tidying", RuleSet(FINAL, skip_norm.rules)),
         Pass(None, f"lowering for {target}", action=partial(rewrite, rules=rms_norm.rules)),
         Pass("tidy", "tidying", FINAL, start_afresh),  # again, so that optimizing the output changes nothing
-        Pass("shared-rows", "keeping inputs of one row", action=actions.keep_shared_rows),
+        Pass("shared-rows", "keeping inputs of one row", action=actions.keep_shared_rows, when=not options.genai),
         Pass(
             "load-time-fusions",
             "avoiding faulty load-time fusions",

@@ -14,6 +14,7 @@ _TRADEOFFS: dict[str, tuple[str, float | None]] = {
     "remove_padding": ("outputs at padding positions are zeros", None),
     "assume_right_padding": ("every mask must be ones followed by zeros", None),
     "last_token_logits": ("a decoder's logits cover the last position only", None),
+    "genai": ("pad prompts on the right; the logits are those of each row's last real token", None),
     "input_int32": ("int64 inputs are int32", None),
     "dynamic_axes": ("batch and sequence axes are symbolic, and the same in all inputs", None),
     "gemm_fast_gelu": ("GemmFastGelu has no kernel on the CPU or on CUDA", None),
@@ -36,6 +37,8 @@ def comparison(options: FusionOptions, target: Target = CPU) -> Comparison:
         padding_zeroed=options.remove_padding or (options.assume_right_padding and target.on_gpu),
         last_token_logits=options.last_token_logits,
         length_multiple=16 if options.qordered else 1,
+        generates=options.genai,
+        context_length=options.context_length,
         axes_renamed=options.dynamic_axes,
         # On generated inputs, single elements of a sound int8 model move by half their range.
         on_average=options.quantize is not None,

@@ -10,15 +10,18 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
+from ..models.decoders import ports_of
 from ..models.signature import Signature
+from ..runtime import conversations
 from ..runtime.noise import fix_noise
 from ..runtime.own_text import can_write_text, with_own_text
 from ..runtime.process import OutOfMemory, Refused, RuntimeMissing
-from ..runtime.samples import Sample, nudged
+from ..runtime.samples import Feeds, Sample, nudged
 from ..runtime.sampling import Run, accepted_runs
 from ..runtime.session import Edit, Outputs, Session
 from ..runtime.user_inputs import read_arrays, run_user_sample
 from ..targets import Target
+from . import generation
 from .difference import MOST_NOISE, NOISE_MARGIN, TOLERANCES, Tally, is_finite
 from .interface import Interface, check_interface
 from .positions import Layout, covered, read_layouts
@@ -72,6 +75,8 @@ class Reference:
             )
             return replace(empty, obstacle=f"ONNX Runtime does not load the original: {refusal}; {remedy}")
         own = [run_user_sample(user_inputs, arrays, session)] if user_inputs else []
+        if comparison.generates:
+            return empty._with_conversations(session, arrays)
         generated, obstacle = accepted_runs(session, signature, comparison.restrictions, progress)
         observed = [(sample.feeds, outputs) for sample, outputs in generated + own]
         layouts = read_layouts(signature, observed) if observed else {}
@@ -80,12 +85,20 @@ class Reference:
         interface = Interface(session.inputs, session.outputs)
         return replace(empty, runs=generated + own, obstacle=obstacle, _interface=interface, _layouts=layouts)
 
+    def _with_conversations(self, session: Session, own: Feeds) -> Self:
+        self.progress("generating with the original")
+        try:
+            runs = conversations.record(session, self.signature, self.comparison.context_length, own=own)
+        except Refused as refusal:
+            return replace(self, obstacle=f"the original does not generate ({refusal}); check the export")
+        return replace(self, runs=runs)
+
     def _session(self, model: Path | onnx.ModelProto, *edits: Edit, **settings: Any) -> Session:
         return Session(model, self.target, [*edits, *([fix_noise] if self.signature.random else [])], **settings)
 
     def on_own_text(self) -> Self | None:
         """The same check on text that the original writes itself; None for a model that writes none."""
-        if not can_write_text(self.signature) or self.signature.random or not self.runs:
+        if not can_write_text(self.signature) or self.signature.random or not self.runs or self.comparison.generates:
             return None
         generated = [sample for sample, _ in self.runs if not sample.from_user]
         runs = [run for run in self.runs if run[0].from_user]
@@ -104,11 +117,12 @@ class Reference:
         return max(TOLERANCES[self.signature.precision], self.comparison.tolerance or 0)
 
     def check(self, candidate: Path | onnx.ModelProto) -> Verification:
-        verdict = self._check(candidate)
+        verdict = self._check_generation(candidate) if self.comparison.generates else self._check(candidate)
         # Under a lossy flag, a difference is the flag's cost, and no sign of an unstable original.
         if (
             verdict.status == "failed"
             and verdict.numbers_differ
+            and not self.comparison.generates
             and (self.comparison.tolerance is None or self.signature.speaks)
         ):
             verdict = self._beyond_rounding(candidate, verdict)
@@ -121,6 +135,26 @@ class Reference:
             (self.target.on_gpu or self.target.in_browser) and verdict.where and not verdict.where.startswith("CUDA")
         )
         return replace(verdict, on_target=False) if on_cpu_only else verdict
+
+    def tally(self) -> Tally:
+        return Tally(self._tolerance, self.comparison.tolerance is None, self.comparison.on_average)
+
+    def _check_generation(self, candidate: Path | onnx.ModelProto) -> Verification:
+        if not self.runs:
+            return Verification("unverified", self.obstacle)
+        try:
+            session, ports = self._session(candidate), ports_of(self.signature)
+        except OutOfMemory as lack:
+            return Verification("unverified", f"{lack} on the result; verify on a larger machine")
+        except Refused as refusal:
+            return Verification("failed", f"the result does not load: {refusal}")
+        outcomes = session.replay(conversations.with_caches(session, ports, (sample for sample, _ in self.runs)))
+        # With --disable last-real-token, the logits are those of every position.
+        results = (
+            found if isinstance(found, Refused) else conversations.last_real(ports, sample, found[ports.logits])
+            for sample, found in outcomes
+        )
+        return generation.judge(self.runs, results, self.tally(), session.where)
 
     def _beyond_rounding(self, candidate: Path | onnx.ModelProto, verdict: Verification) -> Verification:
         """Whether a difference is more than what the original makes of rounding errors."""
@@ -205,7 +239,7 @@ class Reference:
         """Without `numbers`, the candidate only has to run, and to be finite where the original is."""
         if self._interface is None:
             return Verification("unverified", self.obstacle)
-        tally = Tally(self._tolerance, self.comparison.tolerance is None, self.comparison.on_average)
+        tally = self.tally()
         samples, where, comparing = 0, "", False
         try:
             try:

@@ -22,6 +22,10 @@ class Comparison:
     on_average: bool = False
     """The tolerance bounds each output's root mean square error over all samples, and not its largest one."""
 
+    generates: bool = False
+    """The result takes onnxruntime-genai's inputs, and is compared along the original's greedy tokens."""
+    context_length: int | None = None
+
     @property
     def restrictions(self) -> Restrictions:
         return Restrictions(self.right_padding_only, self.length_multiple)

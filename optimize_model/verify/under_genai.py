@@ -1,0 +1,97 @@
+"""Checks a finished folder in onnxruntime-genai itself, with its own padding, KV buffer and search."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..interface.generation import Ports
+from ..models.decoders import ports_of
+from ..models.signature import Signature
+from ..runtime import conversations, genai_worker
+from ..runtime.process import Refused, RuntimeMissing
+from ..runtime.samples import Feeds, Sample
+from ..runtime.session import RUN_LIMIT_SECONDS, Session, has_gpu
+from ..targets import Target
+from . import generation
+from .reference import Reference
+from .result import Comparison, Verification
+
+_MEL_DEVIATION = 0.5
+
+
+def check(
+    folder: Path, decoder: Path, encoder: Path | None, signature: Signature, comparison: Comparison, target: Target
+) -> tuple[Verification, list[str]]:
+    """`decoder` and `encoder` are the originals. Returns warnings too."""
+    if importlib.util.find_spec("onnxruntime_genai") is None:
+        return Verification("skipped", "onnxruntime-genai is not installed; install optimize-model[genai]"), []
+    ports, config = ports_of(signature), json.loads((folder / "genai_config.json").read_bytes())["model"]
+    on_cpu = target.on_gpu and not has_gpu()
+    try:
+        features, cross = _encoded(encoder, ports, config["encoder"]["outputs"]) if encoder else ({}, None)
+        if encoder:
+            session = Session(folder / config["encoder"]["filename"], target)
+            if "expanded" in session.where:
+                return Verification("skipped", "its encoder has operators that only a GPU runs"), []
+            features = session.cast(features)
+            del session
+        # One token is left for the search, which stops at the context's end.
+        runs = conversations.record(Session(decoder), signature, config["context_length"] - 1, cross=cross)
+    except (Refused, RuntimeMissing) as obstacle:
+        return Verification("skipped", f"the original does not generate: {obstacle}"), []
+    samples = [sample for sample, _ in runs]
+    fed = np.concatenate([sample.feeds[ports.ids].ravel() for sample in samples])
+    unused = int(np.bincount(fed, minlength=config["vocab_size"]).argmin())
+    scripts = [_script(ports, part, unused, features) for part in conversations.split(samples)]
+    answer = _ask(os.path.abspath(folder), on_cpu, unused, scripts)
+    if "error" in answer:
+        return Verification("failed", " ".join(answer["error"].split())[:300]), []
+    tally = Reference(decoder, signature, comparison, target).tally()
+    where = f"onnxruntime-genai {answer['version']} on {'CUDA' if target.on_gpu and not on_cpu else 'the CPU'}"
+    warnings = []
+    if not (folder / "tokenizer.json").exists():
+        warnings.append("the export has no tokenizer.json, so GenAI's Tokenizer will not load; pass token ids")
+    elif answer["tokenizer"]:
+        warnings.append(f"GenAI's Tokenizer does not load ({answer['tokenizer'][:200]}); pass it token ids")
+    return generation.judge(runs, answer["logits"], tally, where), warnings
+
+
+def _encoded(encoder: Path, ports: Ports, names: dict[str, str]) -> tuple[Feeds, Feeds]:
+    """Random features, and the cross-attention cache that the original makes of them."""
+    session = Session(encoder)
+    ((name, (_, dims)),) = session.inputs.items()
+    shape = (conversations.ROWS, dims[1], dims[2] if isinstance(dims[2], int) else 3000)
+    features = session.cast({name: np.random.default_rng(0).normal(0, _MEL_DEVIATION, shape)})
+    outputs = session.run(features)
+    patterns = names["cross_present_key_names"], names["cross_present_value_names"]
+    return features, {past: outputs[patterns[index % 2] % (index // 2)] for index, past in enumerate(ports.cross)}
+
+
+def _script(ports: Ports, samples: list[Sample], padding: int, features: Feeds) -> dict[str, Any]:
+    steps = []
+    for sample in samples:
+        ids = sample.feeds[ports.ids]
+        real = np.arange(ids.shape[1]) < conversations.new_lengths(ports, sample)[:, None]
+        steps.append(np.where(real, ids, padding).astype(np.int32))
+    return {"steps": steps, "inputs": {name: rows[: len(steps[0])] for name, rows in features.items()}}
+
+
+def _ask(*arguments: Any) -> dict[str, Any]:
+    command = [sys.executable, "-P", genai_worker.__file__]
+    request = pickle.dumps(sys.path) + pickle.dumps(arguments)
+    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}  # a check of the user's model is nobody else's business
+    limit = 10 * RUN_LIMIT_SECONDS
+    try:
+        done = subprocess.run(command, input=request, capture_output=True, env=environment, timeout=limit)
+    except subprocess.TimeoutExpired:
+        return {"error": f"generating took more than {limit:.0f} s"}
+    return pickle.loads(done.stdout) if done.stdout else {"error": f"it crashed with status {done.returncode}"}

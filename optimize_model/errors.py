@@ -16,11 +16,11 @@ class OptimizeError(Exception):
     def __init__(self, message: str, result: Result | None = None) -> None:
         super().__init__(message)
         self.result = result
-        """What was made and then not written; None if the failure came earlier."""
+        """The result for the model that was not written; None if the failure came earlier."""
 
 
 class InputError(OptimizeError):
-    """The input cannot be read, or is past a stated limit."""
+    """The input cannot be read, or exceeds a documented limit."""
 
 
 class OutputError(OptimizeError):
@@ -40,6 +40,6 @@ class VerificationError(OptimizeError):
 
 
 class NotFusedError(OptimizeError):
-    """Full fusion was required, and some block was left."""
+    """`require_fused` is set, and the model is not fully optimized."""
 
     exit_status = 4

@@ -1,4 +1,4 @@
-"""The flags of `python -m onnxruntime.transformers.optimizer`, in our terms. `--float16` and `--verbose` are ours."""
+"""Translates the flags of `python -m onnxruntime.transformers.optimizer`. `--float16` and `--verbose` are shared."""
 
 from __future__ import annotations
 
@@ -42,12 +42,12 @@ _DISABLING = {
 }
 # Flag: why it does nothing.
 _IDLE = {
-    "opt_level": "the runtime applies its own optimizations when it loads the result",
-    "convert_attribute": "large tensors in attributes always go with the other weights",
-    "disable_symbolic_shape_infer": "every rewrite rests on symbolic shapes",
-    "disable_shape_inference": "every rewrite rests on symbolic shapes",
+    "opt_level": "the runtime applies its own optimizations when it loads the model",
+    "convert_attribute": "large tensors in attributes are always stored like the other weights",
+    "disable_symbolic_shape_infer": "every rewrite needs symbolic shape inference",
+    "disable_shape_inference": "every rewrite needs symbolic shape inference",
     "no_attention_mask": "dropping the mask would change results, so it is kept",
-    "use_group_norm_channels_first": "GroupNorm's CUDA kernel takes channels last only",
+    "use_group_norm_channels_first": "GroupNorm's CUDA kernel supports only channels-last (NHWC) data",
 }
 _OTHER_SWITCHES = (
     "only_onnxruntime",
@@ -100,12 +100,12 @@ def translate(flags: dict[str, Any]) -> list[str]:
     flags["disable"] += tuple(rules for name, rules in _DISABLING.items() if name in given)
     notices = [f"--{name} does nothing here: {reason}; leave it out" for name, reason in _IDLE.items() if name in given]
     if "use_external_data_format" in given:
-        flags["external_data"] = ".data"  # scripts go on to copy the side file by this name
+        flags["external_data"] = ".data"  # scripts go on to copy the data file by this name
     if "only_onnxruntime" in given:
         flags["disable"] += tuple(_DISABLING.values())
         notices.append(
             "--only_onnxruntime turns the fusions off; "
-            "the graph is simplified by our rules, not the runtime's; leave it out to fuse"
+            "the graph is still simplified, by optimize-model and not by the runtime; leave it out to fuse"
         )
     if "use_mask_index" in given and not given.keys() & {"use_raw_attention_mask", "no_attention_mask"}:
         flags["assume_right_padding"] = True

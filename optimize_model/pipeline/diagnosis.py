@@ -43,7 +43,7 @@ class _Trials:
         self._made, self._expected = 0, expected
 
     def breaks(self, trial: Job, step_limit: int | None) -> bool | None:
-        """None if a flag cannot be honoured without the rewrites that are missing."""
+        """Whether verification fails after that many rewrites; None if a flag needs the later ones."""
         self._made += 1
         self._progress(f"looking for the rewrite that breaks the model: trial {self._made} of about {self._expected}")
         try:
@@ -55,19 +55,18 @@ class _Trials:
 
 
 def _broken_assumption(job: Job, reference: Reference) -> Diagnosis | None:
-    """The rewrites may be right, for inputs that the samples are not."""
+    """The rewrites may be right, and the samples may break an assumption that they rely on."""
     plan, samples = job.plan, [sample for sample, _ in reference.runs]
     for name, sizes in names_with_several_sizes(job.signature, samples).items():
         if name not in plan.split_names:
-            cause = f"axes with the same name are taken to be equally long, but {name!r} is {sizes}"
-            warning = f"{cause}; they were read as different axes, which may fuse less; name them apart in the export"
-            return Diagnosis(
-                f"{cause}; name them apart in the export", plan.repaired(warning, split_names=plan.split_names | {name})
-            )
+            cause = f"axes with the same name are assumed to be equal, but {name!r} is {sizes}"
+            remedy = "give them different names in the export"
+            warning = f"{cause}; they were treated as different, which may prevent fusions; {remedy}"
+            return Diagnosis(f"{cause}; {remedy}", plan.repaired(warning, split_names=plan.split_names | {name}))
     for name in sorted(non_binary_masks(samples, job.mask_inputs) - plan.weighing_masks):
-        cause = f"an integer mask is taken to hold only 0 and 1, but {name!r} holds other numbers in --sample-inputs"
+        cause = f"an integer mask is assumed to hold only 0 and 1, but {name!r} has other values in --sample-inputs"
         warning = (
-            f"{cause}; it was read as any other input, which may be slower; pass a 0/1 mask if that is what you feed"
+            f"{cause}; it was not treated as a mask, which may be slower; pass a 0/1 mask if that is what you feed"
         )
         return Diagnosis(
             f"{cause}; pass a 0/1 mask", plan.repaired(warning, weighing_masks=plan.weighing_masks | {name})
@@ -86,7 +85,7 @@ def _without_rewrites(job: Job, reference: Reference) -> Diagnosis:
         )
     flags = " and ".join(tradeoffs.chosen(job.options))
     return Diagnosis(
-        "it fails with no optional rewrite too, "
+        "it also fails with every optional rewrite disabled, "
         f"so {f'try without {flags}' if flags else 'keep the original, and report this model'}"
     )
 

@@ -8,7 +8,7 @@ from .writing import Serialized
 
 
 def drop_contradicted_records(model: ir.Model) -> None:
-    """Our facts know more than ONNX's inference, which may then refuse them. They are only hints, so they give way."""
+    """Our shapes can be more precise than ONNX's inference accepts. value_info is only a hint, so it gives way."""
     if is_consistent(model):
         return
     records = [(value, value.type, value.shape) for value in _inner_values(model)]

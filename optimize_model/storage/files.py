@@ -1,4 +1,4 @@
-"""Makes a file appear whole or not at all."""
+"""Atomic file writes."""
 
 import contextlib
 import errno
@@ -13,19 +13,19 @@ from ..errors import InputError, OptionError, OutputError
 from .parsing import reading
 
 _REMEDIES = {
-    errno.ENOSPC: "free some space or choose another place",
+    errno.ENOSPC: "free some space or choose another location",
     errno.ENOENT: "create the folder first",
 }
 
 
 @contextlib.contextmanager
 def writing(destination: Path | None) -> Iterator[None]:
-    """Turns a failure of the file system into one line."""
+    """Turns an OSError into an OutputError with a one-line message."""
     try:
         yield
     except OSError as error:
         subject = "a temporary file" if destination is None else repr(str(destination))
-        remedy = _REMEDIES.get(error.errno or 0, "choose another place")
+        remedy = _REMEDIES.get(error.errno or 0, "choose another location")
         raise OutputError(f"cannot write {subject}: {error.strerror or error}; {remedy}") from error
 
 
@@ -49,7 +49,7 @@ def check_writable(destination: str | os.PathLike[str]) -> None:
 
 
 def is_among(path: Path, files: Iterable[Path]) -> bool:
-    """Whether the path names one of the files, by any spelling or link, or will once they exist."""
+    """Whether the path names one of the files, by any equivalent path or link, or will once they exist."""
 
     def same(other: Path) -> bool:
         try:
@@ -110,5 +110,5 @@ def _check_replaceable(destination: Path) -> None:
 
 
 def entry(path: Path) -> Path:
-    """One spelling for a name in a folder. A link stays itself, since renaming onto it replaces only the link."""
+    """Resolves the folder but not the last component, since renaming onto a link replaces only the link."""
     return Path(os.path.realpath(path.parent), path.name)

@@ -10,4 +10,4 @@ MAX_NODES = 1_000_000
 """Nodes in all graphs, after inlining."""
 
 MAX_SINGLE_FILE_BYTES = 2_000_000_000
-"""A larger output gets a side file. Protobuf stops at 2 GiB, and a runtime needs room to add to the graph."""
+"""A larger output uses external data. Protobuf stops at 2 GiB, and a runtime needs room to add to the graph."""

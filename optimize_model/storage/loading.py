@@ -58,7 +58,7 @@ def _check_outline(proto: onnx.ModelProto) -> None:
     if not proto.HasField("graph") or proto.ir_version <= 0:
         raise InputError("it is not an ONNX model, or is truncated: it has no graph or version; export it again")
     if not proto.opset_import:
-        raise InputError("it names no opset, so it is truncated or very old; download or export it again")
+        raise InputError("it has no opset import, so it is truncated or very old; download or export it again")
     if proto.graph.sparse_initializer:
         raise InputError("it has sparse weights, which are not supported; export it with dense ones")
     if len(proto.graph.node) > MAX_NODES:
@@ -66,11 +66,11 @@ def _check_outline(proto: onnx.ModelProto) -> None:
     for key, _ in external_entries(proto):
         # onnx would skip a damaged "offset", and the tensor would get another's bytes.
         if key not in ("location", "offset", "length", "checksum", "basepath"):
-            raise InputError(f"it describes external data by the unknown key {key!r}; export it again")
+            raise InputError(f"its external data has the unknown key {key!r}; export it again")
 
 
 def _explain(error: BaseException) -> str:
-    """One short line for what onnx-ir refused. Its outer errors quote whole nodes."""
+    """One short line for what onnx-ir rejected. Its outer errors quote whole nodes."""
     while error.__cause__ is not None:
         error = error.__cause__
     if isinstance(error, RecursionError):

@@ -1,4 +1,4 @@
-"""Names that differ from each other."""
+"""Makes names unique."""
 
 from collections import Counter
 from collections.abc import Iterable

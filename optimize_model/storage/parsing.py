@@ -93,7 +93,7 @@ def external_entries(model: onnx.ModelProto) -> Iterator[tuple[str, str]]:
 
 
 def stored_size(path: str | os.PathLike[str]) -> int:
-    """The bytes that a model takes on disk, side files included."""
+    """The bytes that a model takes on disk, external data included."""
     files = [Path(path), *side_files(path)]
     with reading(repr(str(path))):
         return sum(file.stat().st_size for file in files)
@@ -110,7 +110,7 @@ def side_path(model_path: Path, location: str) -> Path:
         or not any(_real(path).is_relative_to(folder) for folder in _trusted_folders(model_path))
     ):
         raise InputError(
-            f"its external data {location!r} leaves the model's folder; save the model with its data beside it"
+            f"its external data {location!r} is outside the model's folder; save the model with its data beside it"
         )
     return path
 
@@ -152,7 +152,7 @@ def _refuse_other_formats(head: bytes) -> None:
     if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
         raise InputError(f"it is a PyTorch checkpoint or another pickle; {_EXPORT}")
     if head[4:8] == b"ORTM":
-        raise InputError("it is in ONNX Runtime's own format; give the .onnx file that it was made from")
+        raise InputError("it is in ONNX Runtime's .ort format; give the .onnx file that it was made from")
 
 
 @functools.cache

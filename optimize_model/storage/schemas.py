@@ -1,4 +1,4 @@
-"""Checks standard nodes against their schemas, so that a rule may take a node for what the standard says it is."""
+"""Checks standard nodes against their schemas, so that rules can rely on them."""
 
 import functools
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Writes a model under a hidden name, and gives it its real one so that graph and weights always match."""
+"""Writes a model to a hidden folder and renames it into place, so that graph and weights always match."""
 
 import contextlib
 import itertools
@@ -25,7 +25,7 @@ def stage(
 ) -> Iterator["Staged"]:
     """Writes the model beside `destination`, or in the system's temporary folder. Only `commit` makes it last.
 
-    `external_data` forces a side file; a string is also the ending of its name. It never takes the name of the
+    `external_data` forces a data file; a string is also the suffix of its name. It never takes the name of the
     input, of a file that another model needs, or of one to `keep`.
     """
     with scratch_folder(destination) as folder:
@@ -61,7 +61,7 @@ class Staged:
         return onnx.load(self.path, format="protobuf")
 
     def commit(self) -> None:
-        """Gives the model its name. Stopped at any point, it leaves the old model or the new one."""
+        """Renames the model into place. Interrupted at any point, it leaves the old model or the new one."""
         destination = self._destination
         if destination is None or self.path == destination:
             raise ValueError("this model has no destination, or is there already")
@@ -80,7 +80,7 @@ class Staged:
         self._remove_stale(old_sides)
 
     def _remove_stale(self, old_sides: list[Path]) -> None:
-        """Side files that were named after the replaced model go with it."""
+        """Data files that were named after the replaced model are deleted with it."""
         in_use = [self.path, *side_files(self.path)] if old_sides else []
         for old in old_sides:
             with contextlib.suppress(OSError):
@@ -89,7 +89,7 @@ class Staged:
                     old.unlink()
 
     def _commit_over_weights(self, staged_side: Path, side: Path, destination: Path) -> None:
-        """Two files cannot be replaced at once, so a complete model with a side file of another name bridges the gap.
+        """Two files cannot be replaced at once, so a complete model with a temporary data file bridges the gap.
 
         That file is a copy: onnx refuses to load external data that is a link, hard or symbolic.
         """
@@ -128,7 +128,7 @@ class Staged:
 
 
 def _move_pair(side: Path, side_target: Path, graph: Path, graph_target: Path) -> None:
-    """Weights first, under a name that no graph uses; they are taken back if the graph does not follow."""
+    """Weights first, under a name that no graph uses; they are removed if the graph cannot be installed."""
     try:
         os.replace(side, side_target)
         os.replace(graph, graph_target)

@@ -1,4 +1,4 @@
-"""Checks that a model's graphs are well formed and within the limits, and puts their nodes in order."""
+"""Checks that a model's graphs are well formed and within the limits, and sorts their nodes topologically."""
 
 from typing import NamedTuple
 
@@ -76,10 +76,10 @@ def check_and_sort(graph: ir.Graph, *, in_function: bool = False) -> None:
 
 
 def _check(graph: ir.Graph, defined: set[ir.Value], in_function: bool) -> bool:
-    """Raises on what sorting cannot mend, and tells whether the nodes are in order."""
+    """Raises on what sorting cannot fix, and tells whether the nodes are in order."""
     names = {value.name for value in graph.inputs}
     if len(names) != len(graph.inputs) or not all(names):
-        raise InputError("an input of its graph has no name, or another's; export the model again")
+        raise InputError("a graph input has an empty or duplicate name; export the model again")
     defined.update(graph.inputs, graph.initializers.values())
     in_order = True
     for node in graph:
@@ -100,7 +100,7 @@ def _check(graph: ir.Graph, defined: set[ir.Value], in_function: bool) -> bool:
         defined.update(node.outputs)
     for value in graph.outputs:
         if value not in defined:
-            raise InputError(f"its graph returns {value.name!r}, which nothing in it defines; export the model again")
+            raise InputError(f"nothing defines its graph output {value.name!r}; export the model again")
     return in_order
 
 

@@ -1,4 +1,4 @@
-"""Tensors whose bytes stay in their file, and reading any tensor without keeping it resident."""
+"""Memory-mapped tensors, and reading any tensor without keeping it resident."""
 
 import hashlib
 import mmap

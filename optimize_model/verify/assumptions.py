@@ -1,4 +1,4 @@
-"""Whether samples break what the rewrites assume of a model's inputs, and whether a model contradicts itself."""
+"""Finds samples that break an assumption of the rewrites, and stale shapes in a model's value_info."""
 
 from collections.abc import Collection, Iterable
 
@@ -15,7 +15,7 @@ from ..targets import CPU
 
 
 def names_with_several_sizes(signature: Signature, samples: Iterable[Sample]) -> dict[str, str]:
-    """Each dimension name that a sample gives two sizes, and where. One row for a whole batch does not count."""
+    """Each dimension name that a sample gives two sizes, and where. A row that is broadcast over the batch is fine."""
     found: dict[str, str] = {}
     for sample in samples:
         first: dict[str, tuple[int, str]] = {}
@@ -51,7 +51,7 @@ def stale_shape(model: ir.Model) -> str | None:
             for recorded, dim in pairs
         )
         if len(dims) != len(value.shape) or any(wrong):
-            return f"it records the shape {value.shape} for {value.name!r}, which its nodes do not give"
+            return f"its value_info gives {value.name!r} the shape {value.shape}, which its nodes do not produce"
     return None
 
 

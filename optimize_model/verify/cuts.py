@@ -1,4 +1,4 @@
-"""Cuts a model into stages, each of which starts from the original's own values.
+"""Splits a model into stages, each of which is fed the original's intermediate tensors.
 
 Some operators turn a change in the last bit into a large one: an ArgMax at a near-tie, a rounded duration, the phase of
 a near-zero number. No two runs then agree at the end. Stage by stage they still must, since each stage gets the same
@@ -59,7 +59,7 @@ def expose(model: ir.Model, names: Iterable[str]) -> bool:
 
 
 def cut(model: ir.Model, types: Mapping[str, ir.DataType]) -> bool:
-    """Makes the tensors outputs, and has their readers read new inputs. A tensor's own type wins over that given."""
+    """Makes the tensors outputs, and feeds their consumers from new inputs. A declared type overrides `types`."""
     values = {value.name: value for value in _computed(model)}
     for name, dtype in types.items():
         fed = ir.Value(name=fed_name(name), type=ir.TensorType(values[name].dtype or dtype))

@@ -1,4 +1,4 @@
-"""Outputs that stay random when the noise is fixed, as after Dropout or Multinomial: only their shapes compare."""
+"""Outputs that are random even with fixed noise, as after Dropout or Multinomial. Only their shapes are compared."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Random:
 
 
 def mark_random(session: Session, runs: list[Run]) -> list[Run]:
-    """Replaces the outputs that do not repeat. One that repeats on some sample may do so by chance, so all go."""
+    """Marks an output as random in all samples if it varies in one, since it may repeat elsewhere by chance."""
     values: set[str] = set()
     shapes: set[str] = set()
     repeated = runs * _REPEATS

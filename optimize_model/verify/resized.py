@@ -1,4 +1,4 @@
-"""Samples at sizes that a fixed-shape original cannot run, with the outputs that follow from those it can."""
+"""Samples for `--dynamic-axes`: sizes that the fixed-shape original cannot run, with outputs derived from its own."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""Compares two models stage by stage, where their outputs cannot be compared. `cuts` says why."""
+"""Compares two models stage by stage, where their final outputs are too unstable to compare. `cuts` says why."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -61,7 +61,7 @@ class Stages:
                     if math.isinf(errors[name])
                     else f"by {errors[name]:.1e} of its largest magnitude"
                 )
-                raise Mismatch(f"tensor {name!r} differs {size} (tolerance {self.tolerance:g}), from the same inputs")
+                raise Mismatch(f"tensor {name!r} differs {size} (tolerance {self.tolerance:g}) within one stage")
         largest = max((error for name, error in errors.items() if name not in suspects), default=None)
         return Agreement(names, len(recorded), largest, suspects)
 
@@ -106,7 +106,7 @@ class Stages:
 
 
 def _standalone(runs: Sequence[Run]) -> Iterable[Sample]:
-    """Decode steps get the original's presents, so that they need no run before them."""
+    """Decode steps get the original's KV cache, so that they need no run before them."""
     carried: Feeds = {}
     previous: Outputs = {}
     for sample, outputs in runs:

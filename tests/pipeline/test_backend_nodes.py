@@ -1,7 +1,7 @@
 """ONNX's own node tests: each that ONNX Runtime passes as it is, it passes after optimization.
 
 Each runs twice: with its inputs fed, and with them stored as constants, which exercises folding. The default is every
-eighth test; `BACKEND_STRIDE=1 pytest tests/test_backend_nodes.py` runs all.
+eighth test; `BACKEND_STRIDE=1 pytest tests/pipeline/test_backend_nodes.py` runs all.
 """
 
 import os

@@ -43,7 +43,7 @@ def test_a_remedy_is_promised_only_if_it_works(faulty_rule):
     with pytest.raises(VerificationError, match="--disable drop-relu is not enough"):
         optimize(small(), strict=True)
     faulty_rule("lowering", required=True)
-    with pytest.raises(VerificationError, match="no optional rewrite too, so try without --gelu-approximation"):
+    with pytest.raises(VerificationError, match="every optional rewrite disabled, so try without --gelu-approximation"):
         optimize(small(), options=FusionOptions(gelu_approximation=True))
 
 
@@ -89,7 +89,7 @@ def test_one_name_for_two_sizes_is_named_as_the_cause(tmp_path):
     result = optimize(model, sample_inputs=own)
     assert "'S' is 3 in 'a' and 9 in 'b'" in result.warnings[0]
     assert_same(model, result.model, [feeds])
-    with pytest.raises(VerificationError, match="axes with the same name are taken to be equally long"):
+    with pytest.raises(VerificationError, match="axes with the same name are assumed to be equal"):
         optimize(model, sample_inputs=own, strict=True)
 
 
@@ -99,7 +99,7 @@ def test_an_integer_mask_of_other_numbers_is_named_as_the_cause(tmp_path):
     feeds = feeds_for(model, {"B": 1, "S": 3}) | {"attention_mask": np.array([[1, 2, 0]])}
     np.savez(own := tmp_path / "own.npz", **feeds)
     result = optimize(model, sample_inputs=own)
-    assert "'attention_mask' holds other numbers" in result.warnings[0] and result.attention.fused == 1
+    assert "'attention_mask' has other values" in result.warnings[0] and result.attention.fused == 1
     assert_same(model, result.model, [feeds])
 
 
@@ -107,7 +107,7 @@ def test_an_input_that_contradicts_itself_is_said_to():
     body = "h = Relu(x) s = Shape(h) n = Gather(s, one) f = Cast<to=1>(n) y = Mul(h, f)"
     model = model_of(f"g (float[B,S] x) => (float[?,?] y) <float[1,7] h> {{ {body} }}", one=np.int64(1))
     result = optimize(model)
-    assert "the input contradicts itself: it records the shape [1,7] for 'h'" in result.warnings[0]
+    assert "the input contradicts itself: its value_info gives 'h' the shape [1,7]" in result.warnings[0]
     assert_same(model, result.model, [feeds_for(model, {"B": 2, "S": 4})])
     with pytest.raises(VerificationError, match="contradicts itself"):
         optimize(model, strict=True)

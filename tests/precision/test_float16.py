@@ -129,7 +129,7 @@ def test_the_users_samples_are_measured_too(tmp_path):
 def test_an_output_that_would_overflow_keeps_its_type():
     result = halved("float[B,4] x", "a = MatMul(x, W4x4); y = Mul(a, 1e6); y2 = Tanh(a)", float16_io=True)
     assert [info.type.tensor_type.elem_type for info in result.model.graph.output] == [SINGLE, HALF]
-    assert any(note.startswith("still float32") and "'y'" in note for note in result.notes)
+    assert any("still in float32" in note and "'y'" in note for note in result.notes)
 
 
 def test_tiny_activations_stay_float32():
@@ -263,4 +263,4 @@ def test_inexact_results_are_retried_with_more_float32(offset, wanted):
     result = optimize(graph("float[B,S,16] x, float[B,S,16] z", body), options=FusionOptions(float16=True))
     assert result.verification.largest_difference < 0.02
     assert computes_in(result.model, "SkipLayerNormalization") == [wanted]
-    assert any("too far off" in note for note in result.notes) == (wanted == SINGLE)
+    assert any("lost too much accuracy" in note for note in result.notes) == (wanted == SINGLE)

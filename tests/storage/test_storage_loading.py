@@ -96,7 +96,7 @@ def test_fingerprint_tells_contents_shape_and_type_but_not_storage():
         (b"PK\x03\x04archive/data.pkl", "PyTorch checkpoint"),
         (b"\x80\x02\x8a\nl\xfc\x9cF", "PyTorch checkpoint"),
         (b'\x08\x01\0\0\0\0\0\0{"weight":', "safetensors"),
-        (b"\x14\0\0\0ORTM", "ONNX Runtime's own format"),
+        (b"\x14\0\0\0ORTM", "ONNX Runtime's .ort format"),
         (weighted().SerializeToString()[:9000], "truncated"),
         (weighted().SerializeToString().replace(b"bias", b"bi\xffs"), "damaged"),
     ],
@@ -147,7 +147,7 @@ def test_external_data_stays_in_the_models_folder(tmp_path):
     (folder / "link").symlink_to(tmp_path / "outside")
     (folder / "up").symlink_to(tmp_path)
     for location in ("../outside", "sub/../../outside", str(tmp_path / "outside"), "link", "up/outside", "a\0b"):
-        assert "leaves the model's folder" in refusal(pointing_at(folder / "m.onnx", location))
+        assert "is outside the model's folder" in refusal(pointing_at(folder / "m.onnx", location))
     (tensor,) = tensors_of(load_model(pointing_at(folder / "m.onnx", "./sub/inside")))
     assert tensor.tobytes() == b"1234"
 
@@ -208,7 +208,7 @@ def branching(body):
         (f"y = {branching('t = Neg(y)')}", "cycle"),
         ("y = Add(x, ghost)", "'ghost', which nothing defines"),
         (f"y = {branching('t = Neg(ghost)')}", "'ghost', which nothing defines"),
-        ("a = Neg(x)", "returns 'y'"),
+        ("a = Neg(x)", "graph output 'y'"),
         ("y = Neg(x) y = Abs(x)", "not a valid ONNX model"),
         ("y = Elu<alpha: float = @outer>(x)", "has no value"),
         ("y = ConstantOfShape<value = 1.0>(x)", "has the wrong type"),

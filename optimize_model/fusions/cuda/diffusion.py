@@ -1,4 +1,4 @@
-"""The CUDA kernels that were written for diffusion models, and that take a residual or a bias with them."""
+"""Fusions into CUDA's operators for diffusion models: SkipGroupNorm, BiasSplitGelu and BiasAdd."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ rules = RuleSet()
 
 @rules.on("Add", name="skip-group-norm")
 def skip_group_norm(g: Builder, node: ir.Node) -> Replacement | None:
-    """A group norm adds the residual, or the time embedding, and a convolution's bias by itself."""
+    """Fuses a residual or a time embedding, a convolution's bias and a GroupNorm into SkipGroupNorm."""
     total = node.outputs[0]
     norm = next((reader for reader, index in total.uses() if index == 0 and op(reader) == "ms.GroupNorm"), None)
     if norm is None or norm.graph is not node.graph or not all(map(facts.is_constant, norm.inputs[1:])):
@@ -50,7 +50,7 @@ def skip_group_norm(g: Builder, node: ir.Node) -> Replacement | None:
 
 @rules.on("Mul", name="bias-split-gelu")
 def bias_split_gelu(g: Builder, node: ir.Node) -> Replacement | None:
-    """GEGLU, where the GELU of one half of a projection gates the other half, is one operator with its bias."""
+    """Fuses GEGLU and its bias into BiasSplitGelu."""
     for left, gate in both_orders(node):
         gelu = private_producer(gate, "Gelu", "ms.Gelu")
         if gelu is None or attribute(gelu, "approximate", "none") != "none":
@@ -67,7 +67,7 @@ def bias_split_gelu(g: Builder, node: ir.Node) -> Replacement | None:
 
 @rules.on("Add", name="bias-add")
 def bias_add(g: Builder, node: ir.Node) -> Replacement | None:
-    """A projection's bias and the residual are added in one step."""
+    """Fuses a projection's bias and the residual Add into BiasAdd."""
     for value, skip in both_orders(node):
         parts = split_bias(g, private_producer(value, "Add"))
         if parts and skip is not value and facts.rank(skip) == 3 and facts.shape(skip) == facts.shape(value):

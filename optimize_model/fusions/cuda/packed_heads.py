@@ -1,4 +1,4 @@
-"""Projections whose columns are ordered by head, which CUDA's fused attention kernels read without a copy."""
+"""Packed QKV and KV: projections interleaved by head, which CUDA's fused attention kernels read without a copy."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _HEAD_MULTIPLE, _LARGEST_HEAD = 8, 256  # of the kernels that take packed inputs
 
 @rules.on("ms.Attention", name="packed-qkv")
 def packed_qkv(g: Builder, node: ir.Node) -> Replacement | None:
-    """Self-attention without biases or masks reads Q, K and V as one product lays them out."""
+    """Gives self-attention packed QKV from one MatMul, on CUDA."""
     x, weight = operands(node)[:2]
     unbiased = optional(node, 2) is None or uniform(node.inputs[2]) == 0
     if not unbiased or not _is_plain(node) or not facts.is_fixed(weight):
@@ -30,7 +30,7 @@ def packed_qkv(g: Builder, node: ir.Node) -> Replacement | None:
 
 @rules.on("ms.MultiHeadAttention", name="packed-kv")
 def packed_kv(g: Builder, node: ir.Node) -> Replacement | None:
-    """Cross-attention without biases or masks reads K and V as one product lays them out."""
+    """Gives cross-attention without biases or masks packed KV from one MatMul, on CUDA."""
     if len(node.inputs) != 3 or not _is_plain(node) or not all(map(is_private, operands(node)[1:])):
         return None
     key, value = map(read_projection, operands(node)[1:])

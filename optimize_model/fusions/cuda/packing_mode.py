@@ -1,6 +1,6 @@
-"""Padding removal on CUDA, whose attention kernels take the packed tokens too. They need right padding.
+"""Packing mode: padding removal on CUDA, whose attention kernels take the packed tokens too. They need right padding.
 
-`padding` decides which nodes may skip the padded positions. Only the way in and out, and attention, differ here.
+`padding` decides which nodes may skip the padded positions. Only packing, restoring and attention differ here.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def plan(program: Program) -> None:
 
 def _removal(g: Builder, packing: Packing, x: ir.Value) -> ir.Node:
     """The model's one RemovePadding, made for `x` if there is none yet. Each would make the host wait for the GPU."""
-    need(is_right_padded(g.program, packing.mask), "the mask is computed, so its padding may lie anywhere")
+    need(is_right_padded(g.program, packing.mask), "the mask is not a model input, so it may not be right-padded")
     counts = g.ReduceSum(g.cast(packing.mask, ir.DataType.INT32), [1], keepdims=0)
     lengths = g.Max(counts, g.scalar(1, counts))  # a batch without a real token would be a launch of no threads
     if not any(op(reader) == "ms.RemovePadding" for reader in lengths.consumers()):
@@ -63,7 +63,7 @@ def _restore(g: Builder, packing: Packing, tokens: ir.Value) -> ir.Value:
 
 @rules.on(*ROW_WISE, name=NAME)
 def skip_padding_on_cuda(g: Builder, node: ir.Node) -> Replacement | None:
-    """Row-wise work runs between RemovePadding and RestorePadding."""
+    """Per-token operators run between RemovePadding and RestorePadding."""
     if (packing := packing_of(node)) is None:
         return None
     return on_tokens(g, node, partial(_pack, g, packing), partial(_restore, g, packing))
@@ -76,9 +76,10 @@ def attend_packed(g: Builder, node: ir.Node) -> Replacement | None:
     if packing is None or optional(node, KEY_MASK) is not packing.mask or not any(map(as_packed, parts)):
         return None
     batch, length = facts.shape(packing.mask)
-    need(all(facts.shape(part)[:-1] == (batch, length) for part in parts), "its keys are not its own tokens")
+    need(all(facts.shape(part)[:-1] == (batch, length) for part in parts), "it is not self-attention")
     need(
-        is_plain(node) and not any(node.inputs[PAST_KEY:]), "the packed kernels have no causality, cap, groups or cache"
+        is_plain(node) and not any(node.inputs[PAST_KEY:]),
+        "packed attention takes no causal mask, soft-capping, GQA or KV cache",
     )
     need_kernel(g.program, "ms.PackedMultiHeadAttention", facts.dtype(parts[0]))
     if (bias := optional(node, BIAS)) is not None:
@@ -92,7 +93,7 @@ def attend_packed(g: Builder, node: ir.Node) -> Replacement | None:
 
 @rules.on("ms.PackedMultiHeadAttention", name="packed-qkv")
 def project_once(g: Builder, node: ir.Node) -> Replacement | None:
-    """Self-attention without biases or masks reads Q, K and V as one product lays them out."""
+    """Gives packed attention its Q, K and V from one MatMul."""
     parts = operands(node)[:3]
     if None in parts or optional(node, 3) is not None or (found := joined_projection(g, parts)) is None:
         return None

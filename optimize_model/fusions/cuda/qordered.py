@@ -1,7 +1,7 @@
-"""A model with QuantizeLinear and DequantizeLinear around its layers, as CUDA's QOrdered operators.
+"""Converts a QDQ model to CUDA's QOrdered operators.
 
-They take symmetric int8, with one scale for an activation and one for each column of a weight. Every rule starts
-at the QuantizeLinear that ends a layer.
+They take symmetric int8, per-tensor for activations and per-tensor or per-channel for weights. Every rule
+starts at the QuantizeLinear that ends a layer.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ _INT8 = ir.DataType.INT8
 _COLUMN_MAJOR, _ROW_MAJOR = 0, 1
 _TRIED = Tag[bool]("ends an int8 attention")
 _TRANSPOSED = Tag[tuple[ir.Value, np.ndarray]]("column-major")  # so that layers that share a weight go on sharing it
-_ALIGNMENT = 4  # of the sides of an int8 product
+_ALIGNMENT = 4  # of the dimensions of an int8 MatMul
 
 
 class _Quantized(NamedTuple):
@@ -72,7 +72,7 @@ def fuse_qordered(program: Program) -> None:
         raise OptionError(f"the QOrdered operators have no kernels for {program.target}; pass --target cuda")
     rewrite(program, attention)
     left = [REFUSAL.get(node) or "it is malformed" for node in program.graph.all_nodes() if _TRIED.get(node)]
-    program.notes += [f"an attention block is no QOrderedAttention: {reason}" for reason in dict.fromkeys(left)]
+    program.notes += [f"QOrderedAttention was not written: {reason}" for reason in dict.fromkeys(left)]
     rewrite(program, RuleSet(CANONICAL, layers))
     if not any(op(node).startswith("ms.QOrdered") for node in program.graph.all_nodes()):
         program.notes.append("no QOrdered operator was written: no layer lies between symmetric int8 Q and DQ nodes")
@@ -89,7 +89,7 @@ def _scales(node: ir.Node) -> np.ndarray:
 
 
 def _scale(node: ir.Node) -> float:
-    need((scales := _scales(node)).size == 1, f"{describe(node)} has more than one scale")
+    need((scales := _scales(node)).size == 1, f"{describe(node)} is not quantized per-tensor")
     return scales.item()
 
 
@@ -110,7 +110,7 @@ def _linear(g: Builder, value: ir.Value) -> _Linear:
     unbiased, bias = without_bias(value)
     product = producer((bias and _rounded_from(unbiased)) or unbiased, "MatMul")
     if product is None:
-        raise Refusal(f"{describe(value)} is no product with a weight")
+        raise Refusal(f"{describe(value)} is not a MatMul with a weight")
     x, weight = operands(product)
     need(facts.rank(x) in (2, 3) and facts.rank(weight) == 2, f"{describe(product)} has too many axes")
     stored, scales = _TRANSPOSED.get(weight) or _TRANSPOSED.set(weight, _column_major(g, weight))
@@ -123,15 +123,18 @@ def _column_major(g: Builder, weight: ir.Value) -> tuple[ir.Value, np.ndarray]:
     if back is None:
         raise Refusal(f"{describe(weight)} is not quantized")
     scales, dims = _scales(back), [facts.static(dim) for dim in facts.shape(weight)]
-    need(scales.size == 1 or facts.axis_of(back, 1) == (turn is None), f"{describe(back)} has a scale for each row")
-    need(all(dim % _ALIGNMENT == 0 for dim in dims), f"the sides of a weight are not multiples of {_ALIGNMENT}")
+    need(
+        scales.size == 1 or facts.axis_of(back, 1) == (turn is None),
+        f"{describe(back)} is quantized per input channel",
+    )
+    need(all(dim % _ALIGNMENT == 0 for dim in dims), f"a weight's dimensions are not multiples of {_ALIGNMENT}")
     # Quantization-aware training leaves the weight in float, behind a QuantizeLinear.
     forth = producer(back.inputs[0], "QuantizeLinear")
     stored = operands(forth or back)[0]
     need(facts.is_constant(stored), f"{describe(stored)} is not a constant")
     if forth is not None:
         same_axis = attribute(forth, "axis") == attribute(back, "axis")
-        need(np.array_equal(_scales(forth), scales) and same_axis, "a weight has two scales")
+        need(np.array_equal(_scales(forth), scales) and same_axis, "a weight's Q and DQ scales differ")
 
     def compute() -> np.ndarray:
         columns = facts.array(stored) if turn else facts.array(stored).T
@@ -151,7 +154,7 @@ def _numbers(bias: ir.Value) -> np.ndarray:
 
 @layers.on("QuantizeLinear", name="qordered")
 def qordered_layer(g: Builder, node: ir.Node) -> Replacement | None:
-    """With --qordered, a product, GELU, norm or attention between int8 tensors is one operator."""
+    """With --qordered, fuses a QDQ MatMul, GELU, LayerNorm or attention into its QOrdered operator."""
     value = operands(node)[0]
     view, chain = read_view(value, g.sizes)
     if (back := producer(view.source, "DequantizeLinear")) is not None and _scale(back) == _scale(node):
@@ -164,13 +167,13 @@ def qordered_layer(g: Builder, node: ir.Node) -> Replacement | None:
     x = _quantized(operands(layer)[0])
     orders = {"order_X": _ROW_MAJOR, "order_Y": _ROW_MAJOR}
     if op(layer) == "Gelu":
-        need(attribute(layer, "approximate", "none") == "none", "QOrderedGelu is the exact form")
+        need(attribute(layer, "approximate", "none") == "none", "QOrderedGelu has no tanh approximation")
         return g.op("ms.QOrderedGelu", x.data, np.float32(x.scale), scale, **orders)
     gain, shift, columns = operands(layer)[1], optional(layer, 2), (facts.width(value),)
     need(facts.rank(value) == 3 and facts.axis_of(layer, -1) == 2, "the norm is not over the last of three axes")
     need(
         only_first_output_used(layer) and {facts.shape(gain), facts.shape(shift or gain)} == {columns},
-        "an unusual norm",
+        "the norm's statistics are read, or its weights are not per-channel",
     )
     inputs = (x.data, np.float32(x.scale), gain, shift or np.zeros(facts.width(value), np.float32), scale)
     return g.op("ms.QOrderedLayerNormalization", *inputs, axis=-1, epsilon=attribute(layer, "epsilon", 1e-5), **orders)
@@ -238,13 +241,13 @@ def qordered_attention(g: Builder, node: ir.Node) -> Replacement | None:
     _TRIED.set(node, True)
     block = _Unrounded(g)
     block.rebuilt(outer.source)
-    need(len(block.products) == 2, "its scores are no product of queries and keys")
+    need(len(block.products) == 2, "its scores are not a MatMul of queries and keys")
     scores, weighed = block.products
     product = maker_of(weighed)
     attended = (read_attention(g, product) or {}).get(weighed)
     inner = None if attended is None else read_view(attended, g.sizes)[0]
     if inner is None or (core := producer(inner.source, "core.Attention")) is None:
-        raise Refusal("it is no plain attention")
+        raise Refusal("it is not scaled dot-product attention")
     fused = _attention(g, core, block, scores, operands(product)[0], np.float32(_scale(node)))
     return build(g, View(build(g, View(fused, inner.axes)), outer.axes))
 
@@ -255,11 +258,14 @@ def _attention(
     parts, heads, mask = operands(core)[:3], attribute(core, "heads"), optional(core, KEY_MASK)
     width = facts.width(parts[0])
     need(is_plain(core) and not (optional(core, BIAS) or optional(core, PAST_KEY)), "it has more than a padding mask")
-    need(math.isclose(attribute(core, "scale"), (width / heads) ** -0.5, rel_tol=1e-5), "it has an unusual scale")
+    need(
+        math.isclose(attribute(core, "scale"), (width / heads) ** -0.5, rel_tol=1e-5),
+        "its scale is not 1/sqrt(head size)",
+    )
     q, k, v = linears = [_linear(g, part) for part in parts]
     need(
         q.x == k.x == v.x and {facts.shape(part) for part in parts} == {(*facts.shape(q.x.data)[:2], width)},
-        "it is no self-attention",
+        "it is not self-attention",
     )
     present = g.expand(g.constant(1, ir.DataType.INT32), facts.shape(q.x.data)[:2])
     inputs: list[Operand] = [

@@ -1,4 +1,4 @@
-"""Converts a neutral program to float16, but for the nodes that `precision` keeps.
+"""Converts a program to float16 before lowering, except for the nodes that `plan` keeps in float32.
 
 Weights only get a Cast here. The canonical rules fold it when the model is written, and merge the equal Casts.
 """
@@ -42,7 +42,7 @@ def to_float16(
     precision = Precision(graph, {} if is_half else _peaks(program, lowering, sampler), pairs, fixed_ends, caution)
     if caution:
         groups = "; ".join(title for title, _ in SENSITIVE[:caution])
-        program.notes.append(f"kept in float32, as the results were too far off in float16: {groups}")
+        program.notes.append(f"kept in float32, as float16 lost too much accuracy: {groups}")
     if is_half:
         program.notes.append("the model is in half precision already, and its float32 nodes are kept")
         precision.nodes.update(graph.all_nodes())
@@ -51,11 +51,10 @@ def to_float16(
         names = ", ".join(dict.fromkeys(map(describe, precision.overflowing)))
         program.notes.append(f"kept in float32, as float16 could overflow: {names}")
     if kept := [value.name for value in named.values() if value in precision.too_large - fixed_ends]:
-        program.notes.append(
-            f"still float32, as float16 could overflow: {', '.join(map(repr, sorted(map(str, kept))))}"
-        )
+        names = ", ".join(map(repr, sorted(map(str, kept))))
+        program.notes.append(f"inputs and outputs still in float32, as float16 could overflow: {names}")
     if not program.target.widens_float16 and not is_half:
-        program.notes.append("a CPU rounds fewer steps to float16 than a GPU, so a check there understates the error")
+        program.notes.append("the CPU runs most float16 nodes in float32, so it understates a GPU's error")
     _Conversion(program, precision).run(ends - fixed_ends - precision.too_large)
 
 
@@ -65,7 +64,7 @@ def _peaks(program: Program, lowering: RuleSet, sampler: Sampler | None) -> Peak
             raise Refusal("the model was not run")
         return measure(program, lowering, sampler)
     except Refusal as refusal:
-        program.notes.append(f"activations were not measured, and may overflow float16: {refusal}")
+        program.notes.append(f"activation ranges were not measured, so float16 may overflow: {refusal}")
         return {}
 
 

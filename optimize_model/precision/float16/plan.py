@@ -18,7 +18,7 @@ from ...targets.operators import F16, F32, OPERATORS
 from .ranges import Peaks
 
 LARGEST = 2.0**14  # a quarter of float16's range, since other inputs give larger activations than the samples
-SMALLEST = 2.0**-14  # below it float16 loses digits
+SMALLEST = 2.0**-14  # below it float16 is subnormal, and loses precision
 MASKED = -LARGEST  # leaves room to add two masks and a score
 _LARGEST_SCORE = LARGEST / 4  # a mask must still outweigh it
 
@@ -59,15 +59,15 @@ def _is_residual(node: ir.Node) -> bool:
 
 # Where rounding costs the most accuracy, in the order in which they are given up: the second rules out flash attention.
 SENSITIVE: tuple[tuple[str, Callable[[ir.Node], bool]], ...] = (
-    ("residual sums and norms", _is_residual),
+    ("residual Adds and norms", _is_residual),
     ("attention", lambda node: op(node) in ("core.Attention", "core.Rotary")),
 )
 
 
 class Precision:
-    """The nodes and the passed-on values that stay float32.
+    """The nodes that stay in float32, and the values that do so across a subgraph's boundary.
 
-    `caches` pairs inputs with the outputs that are fed back into them; `float32_ends` are the model's inputs and
+    `caches` pairs past with present KV cache tensors. `float32_ends` are the model's inputs and
     outputs that keep their type in any case.
     """
 
@@ -116,7 +116,7 @@ class Precision:
     def _spread(
         self, seeds: Iterable[ir.Value | None], step: Callable[[ir.Value], Iterable[ir.Value | None]]
     ) -> set[ir.Value]:
-        """The float32 values that `step` leads to, in and out of bodies too."""
+        """The float32 values that `step` leads to, in and out of subgraphs too."""
         pending, reached = list(seeds), set()
         while pending:
             if (value := pending.pop()) is not None and value not in reached and is_float32(value):
@@ -144,7 +144,7 @@ class Precision:
 
 
 def passed_on(node: ir.Node) -> list[tuple[ir.Value, ...]]:
-    """The groups of values that a node with bodies makes one and the same, and that so have one type."""
+    """The groups of values that an If, Loop or Scan passes in and out, each of which must have one type."""
     if op(node) not in CONTROL_FLOW:
         return []
     bodies = list(subgraphs(node))
@@ -189,7 +189,7 @@ def _touches(node: ir.Node, values: set[ir.Value]) -> bool:
 
 
 def _counting(nodes: list[ir.Node]) -> set[ir.Node]:
-    """Arithmetic on positions and masks, which no weight or activation has entered. It is little, and done once."""
+    """Arithmetic on positions and masks, which reads no weight or activation. It is cheap, and runs once."""
     found: set[ir.Node] = set()
     for node in nodes:
         floats = [value for value in node.inputs if value is not None and facts.is_float(value)]

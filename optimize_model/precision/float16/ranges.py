@@ -1,4 +1,4 @@
-"""How large a program's activations get: a copy with a probe on each of them runs on the sample inputs."""
+"""Measures activation ranges, by running a copy of the model with a probe on each activation."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def measure(program: Program, lowering: RuleSet, sampler: Sampler) -> Peaks:
     copy = _ProbedCopy(program)
     rewrite(copy.program, lowering)
     for node in copy.program.graph.all_nodes():
-        need(node.domain != CORE, f"{describe(node)} has no float32 form")
+        need(node.domain != CORE, f"{describe(node)} cannot be lowered to float32 operators")
     runs = [outputs[_PEAKS] for outputs in sampler(finish(copy.program))]
     need(runs, "the model accepts no generated input; pass --sample-inputs")
     return {item: float(peak) for item, peak in zip(copy.measured, np.fmax.reduce(runs)) if item is not None}
@@ -78,7 +78,7 @@ class _ProbedCopy:
         return [item for items, _ in probes for item in items], self._add(graph, "Concat", *vectors, axis=0)
 
     def _copy_node(self, graph: ir.Graph, node: ir.Node) -> list[_Probe]:
-        """Returns the probes of the node's bodies, which it hands out as one more output."""
+        """Returns the probes of the node's subgraphs, which become one more output of the node."""
         attrs, inner = dict(node.attributes), []
         for name, found in node.attributes.items():
             if found.type == ir.AttributeType.GRAPH:
@@ -110,7 +110,7 @@ class _ProbedCopy:
         return [([value], self._largest(graph, self._add(graph, "Abs", self._copy(value)))) for value in floats]
 
     def _score_bound(self, graph: ir.Graph, node: ir.Node) -> ir.Value:
-        """No dot product exceeds the product of the two lengths."""
+        """By Cauchy-Schwarz, no dot product exceeds the product of the two L2 norms."""
         bound = self._constant([abs(attribute(node, "scale"))], np.float32)
         size = width(operands(node)[0]) // attribute(node, "heads")
         for value in operands(node)[:2]:

@@ -66,7 +66,7 @@ def test_other_layers_are_left(layer, zero):
     ("changes", "length", "reason"),
     [
         ({"heads": 4, "root": 8**0.5}, "S", "head sizes"),
-        ({"root": 3.0}, "S", "unusual scale"),
+        ({"root": 3.0}, "S", "not 1/sqrt(head size)"),
         ({"rounds_scores": False}, "S", "scores are not quantized"),
         ({}, "12", "lengths"),
     ],

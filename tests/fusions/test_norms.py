@@ -169,3 +169,21 @@ def test_the_onnx_target_undoes_skip_operators(body):
     standard = rewritten(rewritten(model).model, "onnx").model
     assert {node.domain for node in standard.graph.node} == {""}
     assert_same(model, standard, [feeds_for(model, {})])
+
+
+def test_a_norm_over_a_middle_axis_of_fixed_size_stays_decomposed():
+    model = norm(TORCH.replace("last", "middle"), "float[B,4,8] y", "float[B,4,8] x")
+    assert "LayerNormalization" not in optimized(model).ops
+
+
+def test_a_float64_norm_keeps_its_float64_statistics():
+    body = """m = ReduceMean(x, [-1]); d = Sub(x, m); q = Mul(d, d); v = ReduceMean(q, [-1])
+        eps = CastLike(0.5, x); e = Add(v, eps); r = Sqrt(e); y = Div(d, r)"""
+    assert "LayerNormalization" in optimized(graph("float[B,S,8] x", body)).ops
+    assert "LayerNormalization" not in optimized(graph("double[B,S,8] x", body), tolerance=1e-12).ops
+
+
+@pytest.mark.parametrize(("width", "fused"), [(1 << 16, True), ((1 << 16) + 1, False)])
+def test_a_norm_without_weights_does_not_gain_a_large_one(width, fused):
+    body = "q = Mul(x, x); v = ReduceMean(q, [-1]); e = Add(v, 1e-5); r = Sqrt(e); y = Div(x, r)"
+    assert ("RMSNormalization" in optimized(graph(f"float[B,{width}] x", body)).ops) == fused

@@ -93,8 +93,12 @@ def test_integer_projections_join_their_attention():
         {"wv": np.ones((16, 8), np.int8), "sv": np.float32(0.1)},
         {"wv": np.ones((16, 16), np.uint8)},
         {"sv": np.ones((1, 1, 16), np.float32) * np.arange(16, dtype=np.float32), "inputs": ", float[1,1,16] sv"},
+        {"sv": np.arange(1, 17, dtype=np.float32).reshape(1, 1, 16) / 1000},
     ],
-    ids=["two inputs", "no zero point", "another scale", "bias", "read", "uneven", "mixed types", "overridable"],
-)
+    ids=[
+        "two inputs", "no zero point", "another scale", "bias", "read", "uneven", "mixed types", "overridable",
+        "scales of rank 3",
+    ],
+)  # fmt: skip
 def test_near_misses_keep_their_projections(case):
     assert "QAttention" not in optimized(attention(**case)).ops

@@ -65,7 +65,12 @@ def test_a_batch_that_may_be_one_on_either_side_is_not_fused():
 
 @pytest.mark.parametrize(
     "norm",
-    ["y = LayerNormalization<axis=1>(t, wide)", "k = ReduceMax<keepdims=0>(t, rows)  y = RMSNormalization(t, k)"],
+    [
+        "y = LayerNormalization<axis=1>(t, wide)",
+        "y = LayerNormalization<axis=1>(t, w)",
+        "y = LayerNormalization(t, wide)",
+        "k = ReduceMax<keepdims=0>(t, rows)  y = RMSNormalization(t, k)",
+    ],
 )
 def test_norms_that_the_kernel_lacks_are_not_fused(norm):
     model = residual(f"t = Add(x, skip)  {norm}", "B,4,8", dims="B,4,8", wide=(4, 8), rows=np.array([0, 1]))

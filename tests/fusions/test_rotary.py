@@ -74,11 +74,13 @@ def test_rotations(model, settings, target):
         graph(INPUTS.replace("B,1,S", "B,4,S"), HALF),
         stored(TABLE),
         graph(NARROW, BY_AXES.replace("c, c0, c, c0", "c, c0, c0, c") + HALVES + SWAP + SUM),
+        graph(INPUTS.replace("B,4,S", "1,4,S"), HALF),
+        graph(INPUTS.replace("B,4,S", "B,4,1"), HALF),
     ],
     ids=[
         "no minus", "stretched", "not swapped", "two cosines", "two sines", "neighbours joined as halves",
         "neighbours with the angles of halves", "unequal halves", "two tensors", "angles for each head",
-        "unequal tables", "axes in another order",
+        "unequal tables", "axes in another order", "broadcast over the batch", "broadcast over the tokens",
     ],
 )  # fmt: skip
 def test_near_misses(model):

@@ -1,8 +1,12 @@
 """Rules for the operators that compute."""
 
+import warnings
+
 import pytest
 import test_rules_movement
+from harness import rewritten
 from rule_cases import XZ, X, check, each_case, fires, misses
+from small_graphs import graph
 
 from optimize_model.rules import CANONICAL, FINAL
 
@@ -36,6 +40,7 @@ CASES = {
         misses(X, "w = Identity(W200x4); a = Transpose(w); b = MatMul(x, a); y = MatMul(b, w)"),  # a tied weight
         misses("float[1] x", "a = Mul(W64x1, W1x64); y = Concat<axis=0>(a, a)"),
         misses("float[1] x", "y = Range(0, 100000, 1)"),
+        misses("float[1] x", "y = Cast<to=8>([1.5, 100.0])"),
     ],
     "shape-arithmetic": [
         fires(X, "a = Exp(x); s = Shape(a); w = Gather(s, 2); f = Cast<to=1>(w); y = Div(a, f)", "Exp Div"),
@@ -71,6 +76,8 @@ CASES = {
         misses(XZ, "a = Cast<to=10>(x); b = Cast<to=10>(z); c = Mul(a, b); y = Floor(c)"),
         misses("float[B,1] x, float[1,4] z", "a = Cast<to=10>(x); b = Cast<to=10>(z); y = Mul(a, b)"),
         misses(XZ, "a = Cast<to=6>(x); b = Cast<to=6>(z); y = Add(a, b)", special=False),
+        misses("float[B,4096] x", "w = Identity(W4096); a = Cast<to=10>(x); b = Cast<to=10>(w); y = Mul(a, b);"
+               "y2 = Add(x, w)"),
     ],
     "cancel-negations": [
         fires(X, "a = Neg(x); b = Neg(a); y = Exp(b)", "Exp"),
@@ -138,6 +145,7 @@ CASES = {
         misses(X, "a = Add(x, W4); b = Add(a, W4); y = Floor(b)"),
         misses(X, "y2 = Add(x, W4); y = Add(y2, W4)"),
         misses("float[B,600] x", "w = Identity(W600); a = Add(x, w); y = Add(a, W600); y2 = Mul(x, w)"),
+        misses(X, "a = Add(x, 3e38); y = Add(a, 3e38)"),
     ],
     "shift-range": [
         fires("float[B] x", "s = Shape(x); n = Squeeze(s); a = Range(0, n, 2); y = Add(a, s)",
@@ -189,6 +197,7 @@ CASES = {
         misses("float[4,2,3] x", "a = Conv(x, W3x2x1);"
                "y, m, v = BatchNormalization<training_mode=1>(a, W3, W3, W3, P3)"),
         misses(f"{SIGNAL}, float[3] z", "a = Conv(x, W3x2x1); y = BatchNormalization(a, z, W3, W3, P3)"),
+        misses(SIGNAL, "a = Conv(x, W2x2x1); y = BatchNormalization(a, W2, W2, W2, [1.0, -1.0])"),
     ],
     "fold-into-weights": [
         fires(SIGNAL, "a = Conv(x, W3x2x1); b = Div(a, P3x1); y = Sub(b, W1x3x1)", "Conv", special=False),
@@ -203,6 +212,9 @@ CASES = {
         misses(X, "a = MatMul(x, W4x2); b = Mul(a, 3.0); y = Floor(b)"),
         misses(HALF, "a = MatMul(x, H4x3); y = Mul(a, 3.0h)"),
         misses(f"{X}, float[4,3] z", "a = MatMul(x, z); y = Mul(a, 3.0)"),
+        misses(X, "a = MatMul(x, W4x2); y = Mul(a, 1e-30)"),
+        misses("float[2,S,4] x", "a = MatMul(x, W2x4x4); y = Mul(a, W4)"),
+        misses("float[3,4] x", "a = Gemm(x, W4x3, W3x1); y = Mul(a, W3)"),
     ],
     "add-in-gemm": [
         fires(f"{MATRIX}, float[B,3] z", "a = Gemm<beta=5.0>(x, W4x3); y = Add(z, a)", "Gemm"),
@@ -286,3 +298,23 @@ def test_every_rule_has_a_reason_a_case_and_a_near_miss(rule):
     assert rule.reason.endswith(".")
     cases = (CASES | test_rules_movement.CASES)[rule.name]
     assert {case.left is None for case in cases} == {True, False}
+
+
+@pytest.mark.parametrize(("dtype", "left"), [("float", {"Gemm"}), ("int32", {"MatMul", "Add"})])
+def test_cuda_has_no_integer_gemm(dtype, left):
+    model = graph(f"{dtype}[B,4] x, {dtype}[4,3] w, {dtype}[3] b", "a = MatMul(x, w); y = Add(a, b)")
+    assert set(rewritten(model, "cuda").ops) == left
+
+
+@pytest.mark.parametrize(("limit", "fused"), [(12, True), (11, False)])
+def test_cross_entropy_respects_the_opset_limit(limit, fused):
+    body = LOSS.replace("Unsqueeze(w, [1])", "Unsqueeze<axes=[1]>(w)").replace(
+        "Squeeze(q, [1])", "Squeeze<axes=[1]>(q)"
+    )
+    result = rewritten(graph(LABELLED, body, 11), "onnx", opset=limit)
+    assert ("SoftmaxCrossEntropyLoss" in result.ops, result.model.opset_import[0].version) == (fused, limit)
+
+
+def test_a_division_by_zero_prints_no_warning():
+    with warnings.catch_warnings(action="error"):
+        assert "Div" in rewritten(graph(X, "a = MatMul(x, W4x2); y = Div(a, [1.0, 0.0])")).ops

@@ -1,6 +1,9 @@
 """Rules for the operators that only move data."""
 
+import pytest
+from harness import model_of, rewritten
 from rule_cases import END, XZ, X, check, each_case, fires, misses
+from small_graphs import simplified
 
 COLUMN = "float[B,1] x"
 SWAP = "Transpose<perm=[1,0,2]>"
@@ -233,6 +236,7 @@ CASES = {
               "y = ConcatFromSequence<axis=-1, new_axis=1>(q)", "Unsqueeze Unsqueeze Concat"),
         misses(X, "q = SplitToSequence<axis=1>(x); y = SequenceAt(q, 0)"),
         misses(f"{XZ}, int64 type", "q = SequenceConstruct(x, z); y = SequenceAt(q, type)"),
+        misses("float[B,65] x", "q = SplitToSequence<axis=1>(x); y = SequenceAt(q, 0)"),
     ],
 }  # fmt: skip
 
@@ -240,3 +244,23 @@ CASES = {
 @each_case(CASES)
 def test_rule(rule, case):
     check(rule, case)
+
+
+@pytest.mark.parametrize(("opset", "bypassed"), [(13, True), (12, False)])
+def test_split_takes_computed_lengths_from_opset_13(opset, bypassed):
+    body = "n = Shape(z); q = SplitToSequence<axis=1>(x, n); y = SequenceAt(q, 1)"
+    result = simplified("float[B,6] x, float[K,L] z", body, opset)
+    assert ("bypass-sequence" in result.rules) == bypassed
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "q = SequenceConstruct(x, x)  y = SequenceAt(q, two)",
+        "q = SequenceEmpty()  y = ConcatFromSequence<axis=0>(q)",
+    ],
+    ids=["out of range", "empty"],
+)
+def test_a_sequence_that_cannot_be_read_is_left_to_fail_at_run_time(body):
+    result = rewritten(model_of(f"g (float[B,4] x) => (float[?,4] y) <int64 two = {{2}}> {{ {body} }}"))
+    assert "bypass-sequence" not in result.rules

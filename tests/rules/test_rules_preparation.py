@@ -48,6 +48,7 @@ CASES = {
         misses(FILLED, 'y = Einsum<equation="bsd,dd->bs">(x, W4x4)'),
         misses(FILLED, 'y = Einsum<equation="bsd,d->bsd">(x, W4)'),
         misses(FILLED, 'y = Einsum<equation="bsd,de,ef->bsf">(x, W4x6, W6x2)'),
+        misses(FILLED, 'y = Einsum<equation="bsd,de->bse">(x, W1x6)'),
     ],
     "expand-fused-matmul": [
         fires(FILLED, "y = ms.FusedMatMul<transB=1, alpha=0.5>(x, x)", "Mul Transpose MatMul"),

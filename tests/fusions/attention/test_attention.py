@@ -24,7 +24,7 @@ from attention_graphs import (
     repeated,
     with_cache,
 )  # fmt: skip
-from harness import SIZES, feeds_for, optimized
+from harness import SIZES, feeds_for, model_of, optimized, rewritten
 from small_graphs import graph, ops
 
 TARGETS = pytest.mark.parametrize("target", ["cpu", "cuda", "onnx"])
@@ -290,6 +290,7 @@ def mixing_heads(result, source):
         ({"scores": "s = Clip(dots, -0.5, 0.5);"}, "limits the scores"),
         ({"scores": "s = Clip(dots, -3e38, 0.5);"}, "limits the scores"),
         ({"scores": "s = Max(dots, 0.1);"}, "limits the scores"),
+        ({"scores": "s = Mul(dots, 1e-32);"}, "do not fit the type"),
         ({"scores": "s = Mul(dots, dots);"}, "not shown to be a mask"),
         ({"scores": "a = Add(dots, W4x1x1); s = Tanh(a);"}, "caps the mask"),
         ({"scores": "t = Tanh(dots); s = Mul(t, -2.0);"}, "cap is negative"),
@@ -311,6 +312,18 @@ def test_target_and_options_explain_themselves():
     assert "opset 23" in refusal(block(), target="onnx", opset=20)
     body = "kt = Transpose<perm=[0,2,1]>(x); s = MatMul(x, kt); p = Softmax<axis=-1>(s); y = MatMul(p, x)"
     assert "no Attention kernel for double" in refusal(graph("double[B,S,8] x", body))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = MatMul(x, z); p = Softmax<axis=-1>(s); y = MatMul(p, w)",
+        "kt = Transpose<perm=[0,2,1]>(x); s = MatMul(x, kt); p = Softmax<axis=-1>(s); y = MatMul(p, z)",
+    ],
+    ids=["query", "values"],
+)
+def test_a_vector_is_not_an_operand_of_attention(body):
+    assert optimized(graph("float[B,8,8] x, float[8] z, float[8,4] w", body)).ops["Softmax"] == 1
 
 
 def test_a_router_is_no_attention_block():
@@ -347,6 +360,17 @@ def test_the_standard_operator_as_input(body, target):
 def test_the_standard_operator_stays_when_its_scores_are_read():
     model = graph(X, QKV + STANDARD.format(", y1, y2, y3", "qk_matmul_output_mode=3", ""), 23)
     assert "attention" not in optimized(model).rules
+
+
+@pytest.mark.parametrize(("mask", "lifted"), [("float[5,5]", True), ("float[5,3]", False), ("float[5,1]", False)])
+def test_the_standard_operator_stays_with_a_mask_that_it_pads(mask, lifted):
+    text = f"g (float[B,2,5,8] x, {mask} bias) => (float[B,2,5,8] y) {{ y = Attention(x, x, x, bias) }}"
+    assert ("attention" in rewritten(model_of(text, 24)).rules) == lifted
+
+
+def test_the_standard_operator_stays_with_an_integer_mask():
+    text = "g (float[B,2,5,8] x, int32[5,5] bias) => (float[B,2,5,8] y) { y = Attention(x, x, x, bias) }"
+    assert "attention" not in rewritten(model_of(text, 23)).rules
 
 
 def test_a_block_in_a_branch():

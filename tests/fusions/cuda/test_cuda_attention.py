@@ -7,6 +7,7 @@ from small_graphs import graph
 from optimize_model.errors import OptionError
 
 PACKING = {"remove_padding": True, "assume_right_padding": True}
+REVERSED = "f = Slice(attention_mask, [-1], [-9999999999], [1], [-1]); m = Unsqueeze(f, [1, 2])"
 
 
 def attention(source="x", size=8, extra="k = Identity(k0)"):
@@ -74,6 +75,34 @@ def test_packed_attention_keeps_a_position_bias():
         p = Softmax(a); o = MatMul(p, v2); u = Transpose<perm = [0, 2, 1, 3]>(o); y = Reshape(u, [0, 0, 16])""",
     )
     assert len(verified(model, **PACKING).inputs("PackedAttention")) == 6
+
+
+def padded(mask="m = Unsqueeze(attention_mask, [1, 2])", scores="b = Identity(t)", result="y = Identity(r)"):
+    heads = "[0, 0, 2, 8]"
+    return graph(
+        "float[B,S,16] inputs_embeds, int64[B,S] attention_mask",
+        f"""q = MatMul(inputs_embeds, W16x16); k = MatMul(inputs_embeds, W16x16); v = MatMul(inputs_embeds, W16x16)
+        q1 = Reshape(q, {heads}); k1 = Reshape(k, {heads}); v1 = Reshape(v, {heads})
+        q2 = Transpose<perm = [0, 2, 1, 3]>(q1); k2 = Transpose<perm = [0, 2, 3, 1]>(k1)
+        v2 = Transpose<perm = [0, 2, 1, 3]>(v1); s = MatMul(q2, k2); t = Mul(s, 0.02); {scores}
+        {mask}; c = Cast<to = 9>(m); h = Where(c, 0.0, -1e30); a = Add(b, h)
+        p = Softmax(a); o = MatMul(p, v2); u = Transpose<perm = [0, 2, 1, 3]>(o); w = Reshape(u, [0, 0, 16])
+        r = MatMul(w, W16x16); {result}""",
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "packed"),
+    [
+        ({"result": "y = Gather<axis = 1>(r, 0)"}, True),
+        ({"scores": "b = Tanh(t)"}, False),
+        ({"mask": REVERSED, "result": "y = Gather<axis = 1>(r, 0)"}, False),
+        ({"result": "y = Gather<axis = 1>(r, -1)"}, False),
+    ],
+    ids=["first position", "soft-capping", "reversed mask", "last position"],
+)
+def test_packed_attention_takes_only_plain_right_padded_attention(changes, packed):
+    assert ("PackedAttention" in verified(padded(**changes), **PACKING, disable=["unread-rows"]).ops) == packed
 
 
 def test_a_cache_keeps_its_padding():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import feeds_for, model_of, rewritten, session_of
-from qdq_graphs import qdq_model
+from qdq_graphs import WIDTH, qdq_model
 
 from optimize_model.errors import OptionError
 from optimize_model.runtime.session import Session
@@ -47,6 +47,40 @@ def test_a_layer_is_one_operator(layer, operator):
     assert (result.ops["QuantizeLinear"], result.ops["DequantizeLinear"]) == (1, 1)
 
 
+def per_channel_input(net, _):
+    constants = np.full(WIDTH, 0.04, np.float32), np.zeros(WIDTH, np.int8)
+    steps = net.add("QuantizeLinear<axis = 2>(x, {}, {})", *constants)
+    return net.linear(net.add(f"DequantizeLinear<axis = 2>({steps}, {{}}, {{}})", *constants))
+
+
+def reshaped(layer, shape):
+    """Applies the layer to an input of another shape. The Neg nodes keep the reshapes in place."""
+
+    def build(net, _):
+        result = net.rounded(layer(net, net.rounded(net.add(f"Reshape({net.add('Neg(x)')}, {{}})", shape))))
+        return net.add(f"Reshape({net.add(f'Neg({result})')}, {net.add('Shape(x)')})")
+
+    return build
+
+
+def narrow(net, x):
+    weight = net.add("DequantizeLinear({}, {}, zero)", np.ones((WIDTH, 1), np.int8), np.float32(1e-3))
+    return net.add(f"Mul({net.rounded(net.add(f'MatMul({x}, {weight})'))}, x)")
+
+
+def requantized_weight(net, x):
+    steps = net.add("QuantizeLinear({}, {}, zero)", np.eye(WIDTH, dtype=np.float32), np.float32(0.02))
+    return net.add(f"MatMul({x}, {net.add(f'DequantizeLinear({steps}, {{}}, zero)', np.float32(0.01))})")
+
+
+def broadcast_residual(net, x):
+    return net.add(f"Add({net.rounded(net.add('ReduceMean(x, {})', [1]))}, {net.linear(x)})")
+
+
+def norm(net, x):
+    return net.add(f"LayerNormalization({x}, {{}})", net.vector())
+
+
 @pytest.mark.parametrize(
     ("layer", "zero"),
     [
@@ -54,6 +88,14 @@ def test_a_layer_is_one_operator(layer, operator):
         (lambda net, x: net.linear(x, "a scale for each row"), 0),
         (lambda net, x: net.linear("x"), 0),
         (lambda net, x: net.add(f'Gelu<approximate = "tanh">({x})'), 0),
+        (lambda net, _: net.linear(net.rounded("x", -0.04)), 0),
+        (lambda net, x: net.add(f"LayerNormalization({x}, {{}})", np.ones((1, 1, WIDTH), np.float32)), 0),
+        (per_channel_input, 0),
+        (reshaped(lambda net, x: net.linear(x), [0, 2, -1, WIDTH]), 0),
+        (reshaped(norm, [0, 2, -1, WIDTH]), 0),
+        (narrow, 0),
+        (requantized_weight, 0),
+        (broadcast_residual, 0),
     ],
 )
 def test_other_layers_are_left(layer, zero):
@@ -75,6 +117,17 @@ def test_other_attention_is_left_with_a_reason(changes, length, reason):
     result = fused(lambda net, x: net.attention(x, **changes), length=length)
     assert "QOrderedAttention" not in result.ops
     assert any(reason in note for note in result.notes)
+
+
+def test_cross_attention_is_left_with_a_reason():
+    def layer(net, x):
+        linear, sources = net.linear, iter([x, *[net.rounded(net.add("Neg(x)"))] * 2])
+        net.linear = lambda _: linear(next(sources))
+        return net.attention(x)
+
+    result = fused(layer)
+    assert "QOrderedAttention" not in result.ops
+    assert any("not self-attention" in note for note in result.notes)
 
 
 def test_only_cuda_has_the_kernels():

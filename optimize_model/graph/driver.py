@@ -1,8 +1,8 @@
-"""The one place that edits the graph: applies rules until none fires.
+"""Applies rules until none fires, or the budget runs out. Rules only build replacements; the driver puts them in.
 
 A sweep visits the nodes in topological order. It refreshes a node's facts, merges it with an equal earlier one, and
-tries the rules on it. New nodes are visited next, and nodes that lose their last reader go at once, so order and
-use counts are right at every step.
+tries the rules on it. New nodes are visited next, and nodes that lose their last consumer are removed at once, so
+order and use counts are right whenever a rule starts. Between two runs, the action of a pass may edit the graph itself.
 """
 
 from __future__ import annotations

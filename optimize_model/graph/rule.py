@@ -1,4 +1,4 @@
-"""A rule looks at one node and builds its replacement. Only the driver edits the graph."""
+"""A rule looks at one node and builds its replacement. It never edits the graph: the driver does."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ def test_a_bad_file_does_not_stop_the_rest(tmp_path, export):
     assert len(onnx.load(output / "unet" / "model.onnx").graph.node) == 2
 
 
-def test_the_hugging_face_cache_is_copied_as_files(tmp_path, export):
+def test_the_hugging_face_cache_is_copied_as_files(tmp_path, export, one_process):
     blobs, snapshot = (tmp_path / "models--a--b" / name for name in ("blobs", "snapshots/123"))
     snapshot.mkdir(parents=True)
     (export / "unet").rename(blobs)
@@ -61,7 +61,7 @@ def test_the_hugging_face_cache_is_copied_as_files(tmp_path, export):
     assert not any(path.is_symlink() for path in output.iterdir())
 
 
-def test_the_output_may_be_the_folder_or_lie_in_it(export):
+def test_the_output_may_be_the_folder_or_lie_in_it(export, one_process):
     (export / "fast").mkdir()
     (export / "fast" / "stale.onnx").write_bytes(b"")
     assert call(export, export / "fast").exit_code == 0
@@ -70,13 +70,13 @@ def test_the_output_may_be_the_folder_or_lie_in_it(export):
     assert len(onnx.load(export / "unet" / "model.onnx").graph.node) == 2
 
 
-def test_a_file_that_cannot_be_copied_shows_in_the_status(tmp_path, export):
+def test_a_file_that_cannot_be_copied_shows_in_the_status(tmp_path, export, one_process):
     (export / "tokenizer.json").symlink_to("gone")
     assert "tokenizer.json" in refusal(call(export, tmp_path / "out"), 1)
     assert files(tmp_path / "out") == ["unet/config.json", "unet/model.onnx"]
 
 
-def test_calls_that_create_nothing(tmp_path, export):
+def test_calls_that_create_nothing(tmp_path, export, one_process):
     output = tmp_path / "out"
     assert call(export, output, "--dry-run").exit_code == 0
     assert "unknown model type" in refusal(call(export, output, "--type", "brt"), 2)

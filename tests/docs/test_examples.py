@@ -30,7 +30,6 @@ from pages import ROOT, blocks, each_page
 
 import optimize_model
 from optimize_model.cli import main
-from optimize_model.cli.report import attempt
 from optimize_model.pipeline.passes import optional_names
 
 BERT = ROOT / "examples/bert-tiny.onnx"
@@ -132,12 +131,9 @@ class Reader:
 
 
 @pytest.fixture
-def reader(tmp_path, monkeypatch):
+def reader(tmp_path, monkeypatch, one_process):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("optimize_model.runtime.timing._SECONDS", 0)  # the fewest rounds
-    monkeypatch.setattr(  # a process for each model of a folder would take most of the time
-        "optimize_model.cli.run.attempt_all", lambda pairs, arguments, _: (attempt(*pair, arguments) for pair in pairs)
-    )
     return Reader()
 
 

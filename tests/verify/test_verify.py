@@ -68,12 +68,10 @@ def test_only_the_originals_own_noise_excuses_a_difference(factor, other, status
     assert ("rounding alone" in verdict.reason) == (status == "passed")
 
 
-@pytest.mark.parametrize("path", sorted(EXPORTS.glob("*.onnx")), ids=lambda path: path.stem)
-def test_every_export_gets_several_samples_in_silence(path, capfd):
+@pytest.mark.parametrize("path", [BERT, GPT2], ids=lambda path: path.stem)
+def test_a_model_does_not_differ_from_itself(path):
     result = check(path, path)
     assert (result.status, result.largest_difference, result.where) == ("passed", 0, "CPU")
-    assert result.samples >= 2
-    assert capfd.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize(

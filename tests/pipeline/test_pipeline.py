@@ -166,9 +166,9 @@ WEAKENING = {
 }
 
 
-# `genai` takes a folder and not a model, so it has tests of its own.
+# `genai` and its `context_length` take a folder and not a model, so they have tests of their own.
 @pytest.mark.parametrize(
-    "name", sorted({field.name for field in fields(FusionOptions)} - {"disable", "opset", "genai"})
+    "name", sorted({field.name for field in fields(FusionOptions)} - {"disable", "opset", "genai", "context_length"})
 )
 def test_every_option_that_weakens_the_promise_has_its_line(name, tmp_path):
     words, tolerance = WEAKENING[name]

@@ -15,14 +15,17 @@ from functools import partial
 from pathlib import Path
 
 DEFAULT_FOLDER = Path("benchmark-models")
+PUBLISHED = ["onnx/model.onnx", "onnx/model_quantized.onnx"]
+TOKENIZER = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 
 
-def download_minilm(folder: Path) -> None:
+def download(model_id: str, files: list[str], folder: Path) -> None:
+    """The first file is the model."""
     from huggingface_hub import hf_hub_download
 
-    files = ["onnx/model.onnx", "onnx/model_quantized.onnx", "config.json", "tokenizer.json", "tokenizer_config.json"]
     for file in files:
-        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), folder / Path(file).name)
+        name = "model.onnx" if file == files[0] else Path(file).name
+        shutil.copyfile(hf_hub_download(model_id, file), folder / name)
 
 
 def export_with_optimum(model_id: str, task: str, folder: Path) -> None:
@@ -75,6 +78,23 @@ def export_vae_decoder(folder: Path) -> None:
     )
 
 
+def export_unet(folder: Path) -> None:
+    """Stable Diffusion 1.5's UNet, with random weights: 3.4 GB."""
+    import torch
+    from diffusers import UNet2DConditionModel
+
+    torch.manual_seed(0)
+    torch.onnx.export(
+        UNet2DConditionModel(cross_attention_dim=768).eval(),
+        (torch.randn(2, 4, 16, 24), torch.ones(2), torch.randn(2, 77, 768)),
+        folder / "model.onnx",
+        input_names=["sample", "timestep", "encoder_hidden_states"],
+        output_names=["out_sample"],
+        dynamic_shapes=({0: "batch_size", 2: "height", 3: "width"}, {0: "batch_size"}, {0: "batch_size"}),
+        external_data=True,
+    )
+
+
 def optimum(model_id: str, task: str) -> Callable[[Path], None]:
     return partial(export_with_optimum, model_id, task)
 
@@ -82,7 +102,7 @@ def optimum(model_id: str, task: str) -> Callable[[Path], None]:
 RECIPES: dict[str, dict[str, Callable[[Path], None]]] = {
     "optimum": {
         "bert-base": optimum("google-bert/bert-base-uncased", "feature-extraction"),
-        "minilm": download_minilm,
+        "minilm": partial(download, "Xenova/all-MiniLM-L6-v2", [*PUBLISHED, *TOKENIZER]),
         "smollm2": optimum("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
         "reranker": optimum("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification"),
         "vit-base": optimum("google/vit-base-patch16-224", "image-classification"),
@@ -90,11 +110,16 @@ RECIPES: dict[str, dict[str, Callable[[Path], None]]] = {
         "bart-base": optimum("facebook/bart-base", "text2text-generation-with-past"),
         "whisper-tiny": optimum("openai/whisper-tiny", "automatic-speech-recognition-with-past"),
         "t5-small": optimum("google-t5/t5-small", "text2text-generation-with-past"),
+        "resnet50": optimum("microsoft/resnet-50", "image-classification"),
+        "wav2vec2": optimum("facebook/wav2vec2-base-960h", "automatic-speech-recognition"),
+        "kokoro": partial(download, "onnx-community/Kokoro-82M-v1.0-ONNX", PUBLISHED),
+        "piper": partial(download, "rhasspy/piper-voices", ["en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"]),
     },
     "dynamo": {
         "minilm-dynamo": partial(export_text_encoder, "sentence-transformers/all-MiniLM-L6-v2"),
         "bert-base-dynamo": partial(export_text_encoder, "google-bert/bert-base-uncased"),
         "vae": export_vae_decoder,
+        "unet": export_unet,
     },
 }
 

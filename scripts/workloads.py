@@ -60,6 +60,27 @@ def array(name: str, shape: tuple[int, ...], _: Path) -> Feeds:
     return {name: noise(*shape)}
 
 
+def phonemes(count: int) -> np.ndarray:
+    """Seeded letters of the Latin alphabet, counted from 0."""
+    return np.random.default_rng(0).integers(0, 24, (1, count), np.int64)
+
+
+def kokoro_sentence(_: Path) -> Feeds:
+    return {"input_ids": 50 + phonemes(50), "style": 0.1 * noise(1, 256), "speed": np.ones(1, np.float32)}
+
+
+def piper_sentence(_: Path) -> Feeds:
+    """Piper puts a 0 between phonemes. Its noise is turned off, so that results can be compared."""
+    ids = np.zeros((1, 101), np.int64)
+    ids[:, 1::2] = 14 + phonemes(50)
+    return {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.array([0, 1, 0], np.float32)}
+
+
+def denoising_step(side: int, _: Path) -> Feeds:
+    step = np.array([500], np.float32)
+    return {"sample": noise(1, 4, side, side), "timestep": step, "encoder_hidden_states": noise(1, 77, 768)}
+
+
 def first_pass(session: ort.InferenceSession, length: int) -> Feeds:
     """A decoder's inputs for `length` tokens and an empty cache."""
     feeds = {
@@ -119,6 +140,11 @@ WHISPER_ENCODER = Model("whisper-tiny/encoder_model.onnx", "bart", 6, 384)
 WHISPER_DECODER = Model(f"whisper-tiny/{MERGED_DECODER}", "bart", 6, 384)
 VIT = Model("vit-base/model.onnx", "vit", 12, 768)
 VAE = Model("vae/model.onnx", "vae")
+UNET = Model("unet/model.onnx", "unet")
+RESNET = Model("resnet50/model.onnx", "vit")
+WAV2VEC2 = Model("wav2vec2/model.onnx", "bert", 12, 768)
+KOKORO = Model("kokoro/model.onnx", "bert", 12, 768)
+PIPER = Model("piper/model.onnx", "bert", 2, 192)
 
 PADDED = partial(text, np.linspace(16, 128, 16).round().astype(int).tolist())
 PARAGRAPH = partial(text, [128])
@@ -149,4 +175,9 @@ WORKLOADS = [
     Workload("ViT-base, one image", VIT, partial(array, "pixel_values", (1, 3, 224, 224))),
     Workload("VAE decoder, 16x16 latent", VAE, partial(array, "latent_sample", (1, 4, 16, 16))),
     Workload("VAE decoder, 32x32 latent", VAE, partial(array, "latent_sample", (1, 4, 32, 32))),
+    Workload("UNet, 32x32 latent", UNET, partial(denoising_step, 32)),
+    Workload("ResNet-50, one image", RESNET, partial(array, "pixel_values", (1, 3, 224, 224))),
+    Workload("Kokoro, one sentence", KOKORO, kokoro_sentence),
+    Workload("Piper, one sentence", PIPER, piper_sentence),
+    Workload("wav2vec2, 10 s", WAV2VEC2, partial(array, "input_values", (1, 160_000))),
 ]

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.dims import product
+from ..graph.dims import is_static, product
 from ..graph.nodes import (
     attribute,
     both_orders,
@@ -28,11 +28,20 @@ from ..graph.ops import NORMS, RESHAPES
 from ..graph.rule import Replacement, RuleSet
 from ..readers.algebra import agree, mentions, polynomial, power_of, times_term, upstream
 from ..readers.moments import Spread, is_mean, kept_shape, mean_square, of_centred, read_spreads
-from ..readers.operands import is_single, need_product_in_range, unexpanded, uniform
+from ..readers.operands import (
+    aligned,
+    is_single,
+    need_free_rounding,
+    need_full_precision,
+    need_product_in_range,
+    unexpanded,
+    uniform,
+)
 from ..targets.kernels import need_kernel
 from ..targets.rms_norm import decomposed, has_rms_norm
 
 rules = RuleSet()
+instance_rules = RuleSet()
 
 _STATISTIC_DISTANCE = 6  # nodes
 _MAX_COLUMNS = 1 << 16  # a norm needs a scale for each, whether or not the model has one
@@ -94,12 +103,41 @@ def _plain_norm(g: Builder, x: ir.Value, axes: list[int], epsilon: float, *, cen
         rows = operands(reshape)[0]
         if (facts.fact(rows).shape or ())[-1:] == (product(dims[axes[0] :]),):
             return g.reshape(_plain_norm(g, rows, [facts.rank(rows) - 1], epsilon, centred=centred), dims)
+    if centred and not is_static(dims[axes[0] :]) and _is_instance_norm(g, x, axes):
+        ones, zeros = (g.constant(np.full(facts.static(dims[1]), number), dtype) for number in (1, 0))
+        return g.InstanceNormalization(x, ones, zeros, epsilon=float(epsilon))
     need(dtype != ir.DataType.DOUBLE, "the fused norms keep their statistics in float32")
     if centred or not has_rms_norm(g.program, dtype):
         need_kernel(g.program, name, dtype)
     columns = [facts.static(dim, "the normalized size") for dim in dims[axes[0] :]]
     need(0 < math.prod(columns) <= _MAX_COLUMNS, "a scale for so many columns would be a large weight")
     return g.op(name, x, g.constant(np.ones(columns), dtype, "ones"), axis=-len(axes), epsilon=float(epsilon))
+
+
+def _is_instance_norm(g: Builder, x: ir.Value, axes: list[int]) -> bool:
+    """Whether each channel is normalized by itself, on a provider where that operator is known to be faster."""
+    return axes[0] == 2 and facts.dtype(x) == ir.DataType.FLOAT and g.program.target.is_tuned_for_cpu
+
+
+@instance_rules.on("Mul", "Add", name="instance-norm")
+def absorb_channel_affine(g: Builder, node: ir.Node) -> Replacement | None:
+    """An InstanceNormalization takes the per-channel scale or shift after it, also one computed at run time."""
+    for value, other in both_orders(node):
+        if (norm := private_producer(value, "InstanceNormalization")) is None:
+            continue
+        (x, scale, shift), dims = operands(norm), facts.shape(value)
+        if aligned(other, len(dims)) != (1, dims[1], *[1] * (len(dims) - 2)):
+            continue
+        need_full_precision(value)
+        need_free_rounding(node.outputs[0])
+        weight = g.reshape(other, dims[1:2])
+        if op(node) == "Add":
+            return g.copy(norm, x, scale, weight if uniform(shift) == 0 else g.Add(shift, weight))
+        for part in (scale, shift):
+            need_product_in_range(part, weight)
+        scale = weight if uniform(scale) == 1 else g.Mul(scale, weight)
+        return g.copy(norm, x, scale, shift if uniform(shift) == 0 else g.Mul(shift, weight))
+    return None
 
 
 def _per_column(g: Builder, value: ir.Value, norm: ir.Node) -> ir.Value | None:

@@ -120,6 +120,7 @@ _WITH_NODE: dict[str, Evaluator] = {
     "ConstantOfShape": _filled,
     "GatherElements": _gather_elements,
     "Mod": lambda node, a, b: (np.fmod if attribute(node, "fmod", 0) else np.mod)(a, b),
+    "ReduceL2": _reduction(lambda x, **axes: np.sqrt(np.sum(np.square(x, dtype=float), **axes))),
     "ReduceMax": _reduction(np.max),
     "ReduceMean": _reduction(np.mean),
     "ReduceMin": _reduction(np.min),

@@ -9,7 +9,7 @@ from . import opsets
 from .dims import Dim, as_atom
 from .driver import NAME_MARK
 from .facts import array, fact, fact_of_tensor, is_constant, set_fact
-from .nodes import CORE, MICROSOFT, REFUSAL, describe
+from .nodes import CORE, MICROSOFT, REFUSAL, attribute, describe, op
 from .program import Program
 
 
@@ -27,10 +27,11 @@ def finish(program: Program) -> ir.Model:
     _name_uniquely(program.graph, nodes, [*constants, *local])
     for value, graph in (dict.fromkeys(constants, program.graph) | local).items():
         graph.initializers.add(value)
+    names = _names_for_widths(program.graph)
     for node in nodes:
         for value in node.outputs:
             if not (value.is_graph_output() and node.graph is program.graph):
-                _annotate(value)
+                _annotate(value, names if node.graph is program.graph else {})
     return model
 
 
@@ -125,12 +126,27 @@ def _name_uniquely(graph: ir.Graph, nodes: list[ir.Node], constants: list[ir.Val
             value.name = values.claim(value.name or "constant")
 
 
-def _annotate(value: ir.Value) -> None:
+def _names_for_widths(graph: ir.Graph) -> dict[Dim, str]:
+    """The runtime fuses a residual into a dilated 2-D convolution only if their computed widths have one name."""
+    names, taken = {}, UniqueNames()
+    for value in (*graph.inputs, *graph.outputs):
+        for dim in value.shape or ():
+            taken.claim(str(dim))
+    for node in graph:
+        dims = (
+            fact(node.outputs[0]).shape if op(node) == "Conv" and max(attribute(node, "dilations", [1])) > 1 else None
+        )
+        if dims and len(dims) == 4 and spell(dims[3]) is None and dims[3] not in names:
+            names[dims[3]] = taken.claim("computed_width")
+    return names
+
+
+def _annotate(value: ir.Value, names: dict[Dim, str]) -> None:
     """Later tools cannot infer through fused operators, so every value says what it is."""
     known = fact(value)
     if known.dtype is not None:
         value.type = ir.TensorType(known.dtype)
-        value.shape = None if known.shape is None else ir.Shape([spell(dim) for dim in known.shape])
+        value.shape = None if known.shape is None else ir.Shape([names.get(dim) or spell(dim) for dim in known.shape])
 
 
 def spell(dim: Dim) -> int | str | None:

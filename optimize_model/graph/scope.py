@@ -47,6 +47,12 @@ def is_alive(value: ir.Value) -> bool:
     return node is None or node.graph is not None
 
 
+def _keeps_length(conv: ir.Node) -> bool:
+    """Such a 1-D convolution may be replaced together with later ones, and a reader of its size would keep it alive."""
+    before, after = (fact(value).shape or () for value in (conv.inputs[0], conv.outputs[0]))
+    return len(after) == 3 and before[2:] == after[2:]
+
+
 class Scope:
     def __init__(self, graph: ir.Graph, sizes: Sizes, outer: Scope | None, model_inputs: Sequence[ir.Value]) -> None:
         self.graph = graph
@@ -79,7 +85,7 @@ class Scope:
 
     def offer_measures(self, node: ir.Node) -> None:
         for value in node.outputs:
-            self._offer(value, any_size=op(node) in _RESAMPLING)
+            self._offer(value, any_size=op(node) in _RESAMPLING and not _keeps_length(node))
 
     def _offer(self, value: ir.Value, *, any_size: bool) -> None:
         for axis, dim in enumerate(fact(value).shape or ()):

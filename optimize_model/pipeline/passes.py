@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ..fusions import activations, attention, group_norm, norms, projections, rotary
+from ..fusions import activations, attention, group_norm, norms, projections, rotary, snake
 from ..fusions.attention.census import take_census
 from ..fusions.contrib import biases, embedding, integers, skip_norm
 from ..fusions.contrib import gemm_fast_gelu as gemm
@@ -19,7 +19,7 @@ from ..interface import input_types
 from ..models.signature import Kind, Signature
 from ..options import FusionOptions
 from ..rules import CANONICAL, FINAL, indexing, products
-from ..savings import padding, ragged, rows, upsampling, winograd, winograd_1d
+from ..savings import padding, ragged, rows, segments, transposed_1d, upsampling, winograd, winograd_1d
 from ..targets import CPU, Target, channels_last, host_copies, kernels, load_time, plain_norms, rms_norm, uploads
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
@@ -32,9 +32,11 @@ PREPARATION = RuleSet(indexing.rules, products.rules)
 # Fixed forms, which the readers of attention then see as one node.
 NORMS_AND_ACTIVATIONS = RuleSet(norms.rules, group_norm.rules, activations.rules, rotary.rules)
 ATTENTION = RuleSet(PREPARATION, projections.rules, attention.rules)
-# Work that nobody reads, and cheaper ways to the same numbers.
-SAVINGS = RuleSet(rows.rules, upsampling.rules)
-WINOGRAD = RuleSet(winograd.rules, winograd_1d.rules)
+# Work that nobody reads.
+SAVINGS = rows.rules
+# These follow quantization, which reads plain convolutions.
+VOCODERS = RuleSet(snake.rules, norms.instance_rules, transposed_1d.rules, segments.rules)
+WINOGRAD = RuleSet(winograd.after_resize, upsampling.rules, winograd.rules, winograd_1d.rules)
 RAGGED = RuleSet(padding.rules, ragged.rules)
 # Each `core.` operator has a required rule here, which refuses what the target cannot run.
 LOWERING = RuleSet(attention_kernels.rules, rotary_kernels.rules, activation_kernels.rules, channels_last.lowering)
@@ -62,6 +64,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
     by_gather = target.data_dependent_sizes_are_cheap and not by_sequence
     packed = options.remove_padding and target.has("ms.RemovePadding")
     nhwc = target.has("ms.NhwcConv")
+    winograd_runs = target.lacks_winograd and "winograd" not in options.disable
     plain = target.skip_norms_are_slow and "skip-layer-norm" in options.disable
     return [
         Pass("dynamic-axes", "freeing the axes", action=actions.free_axes, when=options.dynamic_axes),
@@ -105,7 +108,9 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("contrib-fusions", "fusing residuals and biases", RUNTIME_FUSIONS),
         Pass("plain-norm", "keeping the norms plain", plain_norms.rules, when=plain),
         Pass("cuda-fusions", "fusing for CUDA", CUDA_FUSIONS, when=target.on_gpu),
+        Pass("vocoders", "rearranging 1-D convolutions", VOCODERS, when=target.lacks_winograd),
         Pass("winograd", "transforming convolutions", WINOGRAD, actions.assume_usual_sides, target.lacks_winograd),
+        Pass("upsample-conv", "convolving before upsampling", upsampling.rules, when=not winograd_runs),
         Pass("input-int32", "narrowing the inputs", action=input_types.narrow_inputs, when=options.input_int32),
         # A scale that goes into a layer's weights leaves that layer's bias next to the Skip operator.
         Pass("tidy", "tidying", RuleSet(FINAL, skip_norm.rules)),

@@ -57,7 +57,7 @@ def upsample_conv(g: Builder, node: ir.Node) -> Replacement | None:
     need(facts.dtype(weight) == ir.DataType.FLOAT, "the partial sums would be rounded to less than float32")
     need(attribute(node, "group", 1) == 1, "a grouped ConvTranspose is slow")
     need(set(attribute(node, "strides", [1])) == {1}, "a strided convolution already skips the repeated pixels")
-    factors = _repeats(resize)
+    factors = repeats(resize)
     outputs, inputs, *kernel = map(facts.static, facts.shape(weight))
     products, box = inputs * math.prod(kernel), math.prod(factors)
     need(products - products / box - box >= MIN_SAVING, "too few multiplications would be saved")
@@ -80,7 +80,7 @@ def upsample_conv(g: Builder, node: ir.Node) -> Replacement | None:
     return g.Conv(spread, ones, optional(node, 2), group=outputs, pads=[max(margin, 0) for margin in margins])
 
 
-def _repeats(resize: ir.Node) -> list[int]:
+def repeats(resize: ir.Node) -> list[int]:
     """How often the Resize repeats each row and each column. Refuses one that does anything else."""
     need(attribute(resize, "mode", "nearest") == "nearest", "the Resize interpolates")
     scales = _scales(resize)

@@ -2,7 +2,7 @@
 
 Each 6x6 tile of each channel is evaluated at 36 points, the channels are mixed by one product for each point, and 4x4
 outputs are interpolated from the results. The weights are evaluated in the graph, where the runtime folds that at
-load, so the file does not grow.
+load, so the file does not grow. Small images take F(2x2, 3x3), whose weights are smaller.
 """
 
 from __future__ import annotations
@@ -12,82 +12,123 @@ import onnx_ir as ir
 
 from ..graph import facts
 from ..graph.builder import Builder
-from ..graph.dims import Dim, as_atom, estimate
-from ..graph.nodes import attribute, need, operands, optional
+from ..graph.dims import exact_quotient
+from ..graph.nodes import attribute, need, operands, optional, producer
 from ..graph.rule import Replacement, RuleSet
 from .conv_pads import conv_pads
-from .toom_cook import transforms
+from .replaceable import need_replaceable
+from .transforms import Transforms, of_pairs, toom_cook
+from .upsampling import repeats
+from .usual_sizes import usual_side
 
 rules = RuleSet()
+after_resize = RuleSet()
 
-TILE, KERNEL = 4, 3
-SPAN = TILE + KERNEL - 1
-_MATRICES = transforms((0, 0.625, -0.625, 1.5, -1.5), KERNEL)  # these round less than the textbook's 0, ±1 and ±2.
+KERNEL = 3
+_LARGE_TILE = toom_cook((0, 0.625, -0.625, 1.5, -1.5), KERNEL)  # these round less than the textbook's 0, ±1 and ±2.
+_SMALL_TILE = toom_cook((0, 1, -1), KERNEL)
+_ENLARGING_TILE = of_pairs(toom_cook((0, 1, -1, 0.625, -0.625), KERNEL))
 
-# Times relative to one tile of the direct form, for one pair of channels; fitted on one thread with AVX-512.
-_PRODUCT_COST = 0.29
-_TRANSFORM_COST = 27.0  # for each channel that is read or written
-_WEIGHT_COST = 4.7  # of reading the larger weights once
-_MIN_GAIN = 1.4  # less is lost again to the runtime's blocked layout and its fused activations
+# In multiplications of the direct form; fitted on two threads with AVX-512.
+_PRODUCT_COST = 1.3
+_WEIGHT_COST = 22  # a product with few tiles still has to read its weights
+_READ_COST, _WRITE_COST = 230, 260  # for each pixel of each channel
+_NODES_COST = 1e7
+_OVERLAP_COST = 500  # of a ConvTranspose and its box filter, for each pixel of each channel
+_MIN_CHANNELS = 64
+_MIN_GAIN = 1.3  # less is lost again to the runtime's blocked layout and its fused activations
 _MOST_WORKSPACE = 1 << 23  # elements of the larger image at the usual size; each transform is 2.25 times that
 
 
 @rules.on("Conv")
 def winograd(g: Builder, node: ir.Node) -> Replacement | None:
-    """Computes a wide 3x3 convolution by Winograd's method, with a quarter of the multiplications."""
-    image, weight = operands(node)[:2]
-    if not facts.is_constant(weight) or facts.shape(weight)[2:] != (KERNEL, KERNEL):
+    """Computes a wide convolution by Winograd's method, with as little as a quarter of the multiplications."""
+    if not _is_plain_3x3(g, node):
         return None
-    need(facts.dtype(weight) == ir.DataType.FLOAT, "the transforms need float32")
+    outputs, inputs, height, width = _usual_sizes(g, node)
+    best = min(_LARGE_TILE, _SMALL_TILE, key=lambda tile: _cost(tile, outputs, inputs, height, width))
+    direct = KERNEL**2 * inputs * outputs * height * width
+    need(direct >= _MIN_GAIN * _cost(best, outputs, inputs, height, width), "the direct form is about as fast")
+    need(height * width * max(inputs, outputs) <= _MOST_WORKSPACE, "the transforms would take too much memory")
+    return _convolved(g, node, operands(node)[0], best)
+
+
+@after_resize.on("Conv", name="upsample-conv")
+def winograd_of_enlarged(g: Builder, node: ir.Node) -> Replacement | None:
+    """Convolves an image before its pixels are repeated, and so multiplies each of them once."""
+    if (resize := producer(node.inputs[0], "Resize")) is None or not _is_plain_3x3(g, node):
+        return None
+    need(repeats(resize) == [2, 2] and conv_pads(node, [2, 2]) == [1] * 4, "the pairs of pixels do not fit the tiles")
+    outputs, inputs, height, width = _usual_sizes(g, node)
+    need(min(inputs, outputs) >= _MIN_CHANNELS, "the products would be thin")
+    transposed = outputs * height * width * (KERNEL**2 * inputs / 4 + _OVERLAP_COST)
+    need(transposed >= _cost(_ENLARGING_TILE, outputs, inputs, height, width), "a ConvTranspose is as fast")
+    return _convolved(g, node, operands(resize)[0], _ENLARGING_TILE)
+
+
+def _is_plain_3x3(g: Builder, node: ir.Node) -> bool:
+    weight = operands(node)[1]
+    if not facts.is_constant(weight) or facts.shape(weight)[2:] != (KERNEL, KERNEL):
+        return False
+    need_replaceable(g, node)
     need(attribute(node, "group", 1) == 1, "the convolution is grouped")
     need({*attribute(node, "strides", [1]), *attribute(node, "dilations", [1])} == {1}, "it is strided or dilated")
-    need(node.graph is g.program.graph, "a body may not have its weights folded at load")
-    outputs, inputs = map(facts.static, facts.shape(weight)[:2])
-    batch, _, height, width = facts.shape(node.outputs[0])
-    _check_that_it_pays(g, inputs, outputs, height, width)
+    return True
 
+
+def _usual_sizes(g: Builder, node: ir.Node) -> tuple[int, int, int, int]:
+    outputs, inputs = map(facts.static, facts.shape(operands(node)[1])[:2])
+    height, width = (usual_side(g, side) for side in facts.shape(node.outputs[0])[2:])
+    need(min(outputs, inputs, height, width) > 0, "the usual size of the image is unknown")
+    return outputs, inputs, height, width
+
+
+def _cost(transforms: Transforms, outputs: int, inputs: int, height: int, width: int) -> float:
+    (tile, points), step = transforms.output.shape, _step(transforms)
+    tiles = -(-height // tile) * -(-width // tile)
+    products = points**2 * inputs * outputs * max(_PRODUCT_COST * tiles, _WEIGHT_COST)
+    return _NODES_COST + products + tiles * (step**2 * inputs * _READ_COST + tile**2 * outputs * _WRITE_COST)
+
+
+def _step(transforms: Transforms) -> int:
+    """From one tile of the input to the next."""
+    return transforms.input.shape[1] - KERNEL + 1
+
+
+def _convolved(g: Builder, node: ir.Node, image: ir.Value, transforms: Transforms) -> ir.Value:
+    batch, inputs, *sides = facts.shape(image)
+    outputs, (points, span), step = facts.shape(node.outputs[0])[1], transforms.input.shape, _step(transforms)
     top, left, bottom, right = conv_pads(node, [KERNEL - 1] * 2)
-    by_channel = g.reshape(g.transpose(image, [1, 0, 2, 3]), [inputs * batch, 1, *facts.shape(image)[2:]])
-    filters = _squared(_MATRICES.input).reshape(-1, 1, SPAN, SPAN)
     tiles = g.Conv(
-        by_channel,
-        g.constant(filters, name="winograd_input"),
-        strides=[TILE, TILE],
-        pads=[top, left, bottom + TILE - 1, right + TILE - 1],
+        g.reshape(g.transpose(image, [1, 0, 2, 3]), [inputs * batch, 1, *sides]),
+        g.constant(_squared(transforms.input).reshape(-1, 1, span, span), name="winograd_input"),
+        strides=[step, step],
+        pads=[top, left, bottom + step - 1, right + step - 1],
     )
     rows, columns = facts.shape(tiles)[2:]
     # The runtime folds this Transpose into the product.
-    by_point = g.transpose(g.reshape(tiles, [inputs, batch, SPAN**2, rows * columns]), [1, 2, 0, 3])
-    mixed = g.MatMul(_evaluated(g, weight, outputs, inputs), by_point)
-    interpolation = g.constant(_squared(_MATRICES.output), name="winograd_output")
-    pixels = g.MatMul(interpolation, g.reshape(mixed, [batch, SPAN**2, outputs * rows * columns]))
-    whole = g.DepthToSpace(g.reshape(pixels, [batch, TILE**2 * outputs, rows, columns]), blocksize=TILE)
-    if facts.shape(whole)[2:] != (height, width):
-        whole = g.Slice(whole, [0, 0], g.shape_tensor([height, width]), [2, 3])
+    by_point = g.transpose(g.reshape(tiles, [inputs, batch, points**2, rows * columns]), [1, 2, 0, 3])
+    mixed = g.MatMul(_evaluated(g, operands(node)[1], transforms), by_point)
+    interpolation = g.constant(_squared(transforms.output), name="winograd_output")
+    pixels = g.MatMul(interpolation, g.reshape(mixed, [batch, points**2, outputs * rows * columns]))
+
+    # DepthToSpace would do these two steps at half their speed.
+    tile, (height, width) = len(transforms.output), facts.shape(node.outputs[0])[2:]
+    whole_rows = g.transpose(g.reshape(pixels, [batch * tile, tile, outputs * rows * columns]), [0, 2, 1])
+    y, channel = g.range(0, height), g.Unsqueeze(g.range(0, outputs), [1])
+    in_channel = g.Add(g.Mul(g.Mod(y, g.constant(tile)), g.size_scalar(outputs * rows)), g.Div(y, g.constant(tile)))
+    order = g.Add(g.Mul(channel, g.size_scalar(rows)), in_channel)
+    result = g.Gather(g.reshape(whole_rows, [batch, tile * outputs * rows, columns * tile]), order, axis=1)
+    if exact_quotient(width, tile) is None:
+        result = g.slice(result, 3, 0, width)
     bias = optional(node, 2)
-    return g.add_bias(whole, None if bias is None else g.reshape(bias, [outputs, 1, 1]))
+    return g.add_bias(result, None if bias is None else g.reshape(bias, [outputs, 1, 1]))
 
 
-def _check_that_it_pays(g: Builder, inputs: int, outputs: int, height: Dim, width: Dim) -> None:
-    usual = {
-        atom: side
-        for value in g.program.graph.inputs
-        if (side := g.program.usual_sides.get(value.name or ""))
-        for dim in facts.shape(value)[-2:]
-        if (atom := as_atom(dim))
-    }
-    sides = [estimate(g.sizes.resolve(dim), usual) or 0 for dim in (height, width)]
-    need(min(sides) > 0, "the usual size of the image is unknown")
-    pixels, tiles = sides[0] * sides[1], -(-sides[0] // TILE) * -(-sides[1] // TILE)
-    cost = tiles * (_PRODUCT_COST + _TRANSFORM_COST * (1 / inputs + 1 / outputs)) + _WEIGHT_COST
-    need(pixels / TILE**2 >= _MIN_GAIN * cost, "the direct form is about as fast")
-    need(pixels * max(inputs, outputs) <= _MOST_WORKSPACE, "the transforms would take too much memory")
-
-
-def _evaluated(g: Builder, weight: ir.Value, outputs: int, inputs: int) -> ir.Value:
+def _evaluated(g: Builder, weight: ir.Value, transforms: Transforms) -> ir.Value:
     """One node makes the large tensor, since the runtime copies it again for each further one that it folds."""
-    taps = g.reshape(g.transpose(weight, [2, 3, 0, 1]), [1, KERNEL**2, outputs, inputs])
-    return g.Conv(taps, g.constant(_squared(_MATRICES.weight)[..., None, None], name="winograd_weight"))
+    taps = g.reshape(g.transpose(weight, [2, 3, 0, 1]), [1, KERNEL**2, *facts.shape(weight)[:2]])
+    return g.Conv(taps, g.constant(_squared(transforms.weight)[..., None, None], name="winograd_weight"))
 
 
 def _squared(matrix: np.ndarray) -> np.ndarray:

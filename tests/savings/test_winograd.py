@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import pytest
 from harness import model_of, optimized, rewritten
@@ -29,7 +30,12 @@ def block(conv="pads=[1,1,1,1]", w=(320, 256, 3, 3), bias=", b", dims="B,4,H,W",
 
 
 def fires(model, sizes=SIZES[1:3], **options):
-    return optimized(model, sizes=sizes, **options).ops["DepthToSpace"] == 1
+    return optimized(model, sizes=sizes, **options).rules["winograd"] == 1
+
+
+def points(result):
+    """Of one tile."""
+    return next(tensor.dims[0] for tensor in result.model.graph.initializer if tensor.name == "winograd_input")
 
 
 @pytest.mark.parametrize("bias", [", b", ""])
@@ -42,8 +48,45 @@ def test_a_wide_convolution_gives_the_same_at_any_size(conv, bias):
 
 @pytest.mark.parametrize("dims", ["1,4,32,32", "2,4,30,33"])
 def test_fixed_sizes_are_cropped_only_where_needed(dims):
-    ops = optimized(block(dims=dims), sizes=[{}]).ops
-    assert (ops["DepthToSpace"], ops["Slice"]) == (1, int("33" in dims))
+    result = optimized(block(dims=dims), sizes=[{}])
+    assert (points(result), result.ops["Slice"]) == (36, int("33" in dims))
+
+
+def test_a_small_image_takes_small_tiles():
+    assert points(optimized(block(dims="2,4,7,10", w=(768, 768, 3, 3), stem=768), sizes=[{}])) == 16
+
+
+def enlarged(conv="pads=[1,1,1,1]", factors=(2, 2), dims="B,4,H,W"):
+    return model_of(
+        f"""g (float[{dims}] latent) => (float[?,?,?,?] y) {{
+            wide = Conv(latent, stem)
+            large = Resize<mode="nearest">(wide, "", scales)
+            y = Conv<{conv}>(large, w, b)
+        }}""",
+        stem=(128, 4, 1, 1),
+        scales=np.array([1, 1, *factors], np.float32),
+        w=(96, 128, 3, 3),
+        b=(96,),
+    )
+
+
+def test_repeated_pixels_need_fewer_points():
+    result = optimized(enlarged(), sizes=[{"B": 1, "H": 1, "W": 1}, *SIZES])
+    assert points(result) == 25 and "Resize" not in result.ops
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (enlarged(factors=(2, 3)), {}),
+        (enlarged("pads=[0,1,1,1]"), {}),
+        (enlarged(dims="B,4,2,2"), {}),
+        (enlarged(), {"disable": ["winograd"]}),
+    ],
+    ids=["factor", "padding", "small", "disabled"],
+)
+def test_other_upsampling_is_a_conv_transpose(model, options):
+    assert optimized(model, sizes=SIZES[1:2], **options).ops["ConvTranspose"] == 1
 
 
 def test_the_file_does_not_grow():
@@ -68,7 +111,7 @@ def test_other_convolutions_stay(model):
 
 @pytest.mark.parametrize("dims", ["1,4,8,8", "1,4,512,512"], ids=["small", "large"])
 def test_an_image_that_gains_nothing_or_takes_too_much_memory_stays(dims):
-    assert "DepthToSpace" not in rewritten(block(dims=dims)).ops
+    assert "winograd" not in rewritten(block(dims=dims)).rules
 
 
 def test_an_image_of_unknown_size_stays():
@@ -80,13 +123,13 @@ def test_an_image_of_unknown_size_stays():
         18,
         w=(256, 256, 3, 3),
     )
-    assert "DepthToSpace" not in rewritten(model).ops
+    assert "winograd" not in rewritten(model).rules
 
 
 def test_a_weight_that_is_an_input_stays():
     model = block()
     model.graph.input.append(onnx.helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, (320, 256, 3, 3)))
-    assert "DepthToSpace" not in rewritten(model).ops
+    assert "winograd" not in rewritten(model).rules
 
 
 def test_a_convolution_in_a_body_stays():
@@ -98,7 +141,7 @@ def test_a_convolution_in_a_body_stays():
         18,
         w=(256, 256, 3, 3),
     )
-    assert "DepthToSpace" not in rewritten(model).ops
+    assert "winograd" not in rewritten(model).rules
 
 
 @pytest.mark.parametrize(
@@ -107,7 +150,7 @@ def test_a_convolution_in_a_body_stays():
     ids=str,
 )
 def test_it_is_for_float32_on_the_cpu_provider(options):
-    assert "DepthToSpace" not in rewritten(block(), **options).ops
+    assert "winograd" not in rewritten(block(), **options).rules
 
 
 def test_a_size_is_estimated_through_divisions():

@@ -24,7 +24,9 @@ from ...graph.nodes import (
 from ...graph.ops import NORMS
 from ...graph.rule import Replacement, RuleSet
 from ...readers.linear import split_bias
+from ...savings.usual_sizes import follows_signal
 from ...targets.kernels import need_kernel
+from ...targets.plain_norms import plain_norm
 
 rules = RuleSet()
 
@@ -64,6 +66,8 @@ def fuse_skip_norm(g: Builder, node: ir.Node) -> Replacement | None:
     total, name, addition, bias = node.outputs[0], _SKIP_FORMS[op(norm)], node, None
     need_kernel(g.program, name, facts.dtype(total))
     need(facts.rank(total) in (2, 3), "the Skip operators take two or three axes")
+    if g.program.target.skip_norms_are_slow and _has_rows_of_a_signal(g, total):
+        return plain_norm(g, node)
     is_slower = g.program.target.skip_norms_are_slow and _has_many_rows(total)
     need(not is_slower, "on many rows the CPU is faster with two operators")
     if (parts := split_bias(g, node)) is not None:
@@ -89,6 +93,12 @@ def _has_many_rows(total: ir.Value) -> bool:
     if isinstance(rows, int):
         return rows * facts.static(width) >= _LARGE
     return len(dims) == 2 and (atom := as_atom(rows)) is not None and atom.kind in ("unknown", "broadcast")
+
+
+def _has_rows_of_a_signal(g: Builder, total: ir.Value) -> bool:
+    """Whether the rows are the frames of a waveform or the pixels of an image, of which there are always many."""
+    rows = facts.shape(total)[-2]
+    return facts.dtype(total) == ir.DataType.FLOAT and follows_signal(g, rows)
 
 
 def _data_and_skip(addition: ir.Node) -> tuple[ir.Value, ir.Value]:

@@ -101,6 +101,8 @@ def convolved(call: Call, image: Shape, kernel: Shape) -> Shape:
     for axis, (size, stride) in enumerate(zip(image, strides, strict=True)):
         reach = dilations[axis] * (kernel[axis] - 1) + 1
         span = size - 1 if padding.startswith("SAME") else size + pads[axis] + pads[count + axis] - reach
+        if call.trusted and count == 1 and stride > 1:  # the division below is then known to be one of sizes
+            call.sizes.learn_at_most(0, span + stride)
         result.append(call.sizes.floor_divide(span + stride, stride))
     return tuple(result)
 

@@ -34,7 +34,7 @@ def run_genai(
                 break
         else:
             try:
-                _finish(folder, entries[-1]["result"], arguments["verify"], progress)
+                _finish(folder, [entry["result"] for entry in entries], arguments["verify"], progress)
                 if destination:
                     folder.commit()
                     entries = [entry | {"written": True} for entry in entries]
@@ -55,10 +55,16 @@ def _check_report(report: Path, folder: genai.Folder, arguments: dict[str, Any])
         check_writable(report)
 
 
-def _finish(folder: genai.Folder, result: dict[str, Any], verify: bool, progress: Callable[[str], object]) -> None:
-    """Adds GenAI's part to the decoder's `result`."""
+def _finish(
+    folder: genai.Folder, results: list[dict[str, Any]], verify: bool, progress: Callable[[str], object]
+) -> None:
+    """Adds GenAI's part to the last result, which is the decoder's."""
+    result = results[-1]
     result["notes"] += folder.configure()
     if not verify:
+        return
+    if any("expanded" in found["verification"]["where"] for found in results):
+        result["notes"].append("the folder did not run under GenAI: it has operators that only a GPU runs")
         return
     progress("generating through onnxruntime-genai")
     verdict, warnings = folder.verify()

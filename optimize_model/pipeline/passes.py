@@ -24,6 +24,7 @@ from ..targets import CPU, Target, channels_last, host_copies, kernels, load_tim
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
 from ..targets import rotary as rotary_kernels
+from ..targets.attention import packing
 from . import generation
 from .actions import Actions
 
@@ -97,6 +98,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         # Before the next fusions, which would take the embedding table and the biases as floats.
         Pass("quantize", "quantizing", action=actions.quantize, when=bool(options.quantize)),
         # After quantizing, whose calibration needs every token.
+        Pass("pack-projections", "packing projections", packing.rules, when=options.genai),
         Pass("last-real-token", "keeping the last logits", None, partial(generation.cut, actions), options.genai),
         Pass(
             "integer-fusions",

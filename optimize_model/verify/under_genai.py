@@ -39,11 +39,7 @@ def check(
     try:
         features, cross = _encoded(encoder, ports, config["encoder"]["outputs"]) if encoder else ({}, None)
         if encoder:
-            session = Session(folder / config["encoder"]["filename"], target)
-            if "expanded" in session.where:
-                return Verification("skipped", "its encoder has operators that only a GPU runs"), []
-            features = session.cast(features)
-            del session
+            features = Session(folder / config["encoder"]["filename"], target).cast(features)
         # One token is left for the search, which stops at the context's end.
         runs = conversations.record(Session(decoder), signature, config["context_length"] - 1, cross=cross)
     except (Refused, RuntimeMissing) as obstacle:

@@ -59,7 +59,7 @@ def write(g: Builder, block: Block, result_type: ir.DataType) -> tuple[View, dic
         views = merged
 
     guarded = block.guarded and not block.sink and bias is not None and lower_bound(bias) == -math.inf
-    bias, mask = _cheapest(g, bias, (batch, heads.count, queries, keys), cached=bool(pasts), splits=not guarded)
+    bias, mask = cheapest_mask(g, bias, (batch, heads.count, queries, keys), cached=bool(pasts), splits=not guarded)
     if block.scale < 0:
         query = g.Neg(query)
     result, *presents = g.multi(
@@ -144,7 +144,7 @@ def _fill(step: Adjustment) -> float:
     return step.number if step.kind in ("keep", "drop") and step.number else -math.inf
 
 
-def _cheapest(
+def cheapest_mask(
     g: Builder, bias: ir.Value | None, dims: Shape, cached: bool, splits: bool
 ) -> tuple[ir.Value | None, Mask]:
     """What is left of the bias, and the flags and the key mask that stand for the rest."""

@@ -20,7 +20,9 @@ def keep_last_real_token(program: Program, ports: Ports) -> None:
     rewrite(program)
     editor = Editor(program, ports)
     logits = editor.output(ports.logits)
-    tail = _tail(editor, logits)
+    if not (tail := _tail(editor, logits)) and facts.shape(logits)[1] == 1:
+        program.notes.append("the logits cover one position already")
+        return
     for node in tail:
         for reader, slot, value in list(_reads(node)):
             if value.producer() not in tail and not facts.is_fixed(value):

@@ -7,11 +7,14 @@ import contextlib
 import numpy as np
 import onnx_ir as ir
 
+from ...fusions.attention import widened_cache
 from ...graph import facts
-from ...graph.attention import BIAS, KEY, KEY_MASK, PAST_KEY, QUERY
+from ...graph.attention import BIAS, KEY_MASK, PAST_KEY
 from ...graph.driver import rewrite
-from ...graph.nodes import Refusal, attribute, describe, maker_of, need, op, operands, optional
+from ...graph.nodes import Refusal, attribute, describe, need, op, optional
 from ...graph.program import Program
+from ...graph.rule import RuleSet
+from ...rules import CANONICAL
 from . import positions, shared_cache
 from .ports import Editor, Ports
 from .positional import Positional
@@ -24,6 +27,7 @@ Lookup = tuple[ir.Node, int, ir.Value, np.ndarray]
 
 def prepare(program: Program, ports: Ports, context: int) -> None:
     """Runs on neutral operators, right before they are lowered."""
+    rewrite(program, RuleSet(CANONICAL, widened_cache.rules))
     editor = Editor(program, ports)
     positional = Positional(editor)
     context = positional.longest(context)
@@ -31,7 +35,8 @@ def prepare(program: Program, ports: Ports, context: int) -> None:
     try:
         need(not ports.cross, "under GenAI, beam search with cross-attention needs the copy")
         need(editor.mask is not None, "the model has no attention_mask to count its tokens by")
-        _share(editor, positional, context)
+        if not shared_cache.adopt(editor):
+            _share(editor, positional, context)
         program.notes.append(f"past and present share one KV buffer, of up to {context} tokens")
     except Refusal as reason:
         _copy(editor, positional, context)
@@ -45,7 +50,7 @@ def _share(editor: Editor, positional: Positional, context: int) -> None:
     assert editor.mask is not None
     layers = shared_cache.read_layers(editor, positional, context)
     masks = {(layer.node, slot) for layer in layers for slot in (BIAS, KEY_MASK)}
-    absorbed = {maker_of(operands(layer.node)[slot]) for layer in layers if layer.rotation for slot in (QUERY, KEY)}
+    absorbed = {turn for layer in layers if layer.rotation for turn in layer.rotation.turns}
     lookups = [
         _lookup(editor, positional, context, reader, slot, value)
         for reader, slot, value in positional.uses()

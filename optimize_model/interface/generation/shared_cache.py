@@ -11,6 +11,7 @@ from ...graph import facts
 from ...graph.attention import BIAS, KEY, KEY_MASK, PAST_KEY, QUERY
 from ...graph.builder import Builder
 from ...graph.nodes import Refusal, attribute, describe, maker_of, need, op, operands, optional, producer
+from ...graph.ops import RESHAPES
 from ...readers.masks import HIDES
 from ...targets.attention import in_place
 from .ports import CAPACITY, Editor
@@ -45,9 +46,41 @@ def read_layers(editor: Editor, positional: Positional, context: int) -> list[La
     return layers
 
 
+def adopt(editor: Editor) -> bool:
+    """Declares the caches of a model that appends in place already, as some published files do."""
+    nodes = [node for node in editor.graph if op(node) == "ms.GroupQueryAttention" and _counts_by_mask(editor, node)]
+    pairs = {(node.inputs[3 + kind], node.outputs[1 + kind]) for node in nodes for kind in (0, 1)}
+    caches = [(past, editor.output(editor.ports.presents[past.name or ""])) for past in editor.pasts]
+    if not pairs.issuperset(caches) or any(len(past.uses()) > 1 or present.uses() for past, present in caches):
+        return False
+    for past, present in caches:
+        assert past.shape is not None
+        past.shape = present.shape = ir.Shape([past.shape[0], past.shape[1], CAPACITY, past.shape[3]])
+    _free_the_mask(editor)
+    return True
+
+
+def _counts_by_mask(editor: Editor, node: ir.Node) -> bool:
+    """Whether each row's last slot is the sum of its mask less 1, and no bias hides slots."""
+
+    def source(value: ir.Value) -> ir.Value:
+        while (step := producer(value, "Cast", *RESHAPES)) is not None:
+            value = operands(step)[0]
+        return value
+
+    step = producer(source(operands(node)[5]), "Sub", "Add")
+    if step is None or optional(node, 10) is not None or len(node.outputs) < 3:
+        return False
+    total, one = operands(step)
+    count = producer(source(total), "ReduceSum")
+    is_one = facts.is_constant(one) and (facts.array(one) == (1 if op(step) == "Sub" else -1)).all()
+    return bool(is_one) and count is not None and source(operands(count)[0]) is editor.mask
+
+
 def cache_type(layers: list[Layer]) -> ir.DataType:
     """GenAI gives all caches one type. Attention kernels sum in float32 whatever it is."""
-    return min((facts.dtype(layer.node.outputs[0]) for layer in layers), key=lambda dtype: dtype.itemsize)
+    dtypes = (facts.dtype(value) for layer in layers for value in (layer.node.outputs[0], *layer.pasts))
+    return min(dtypes, key=lambda dtype: dtype.itemsize)
 
 
 def _read_layer(editor: Editor, node: ir.Node, tables: _Tables) -> Layer:
@@ -96,16 +129,16 @@ class _Tables:
 
 def _rotation(node: ir.Node, tables: _Tables) -> in_place.Rotation | None:
     """The RoPE that the attention operator can do by itself: the same one, right before it, on queries and keys."""
-    query, key = (producer(node.inputs[slot], "core.Rotary") for slot in (QUERY, KEY))
-    if query is None or key is None or query.inputs[1:] != key.inputs[1:]:
+    query, key = (producer(_before_casts(operands(node)[slot]), *in_place.ROTARIES) for slot in (QUERY, KEY))
+    if query is None or key is None or query.inputs[1:] != key.inputs[1:] or len(query.inputs) != 3:
         return None
-    size = facts.width(operands(node)[QUERY]) // attribute(node, "heads")
-    if any(facts.width(turn.outputs[0]) != size * attribute(turn, "heads") for turn in (query, key)):
+    for turn, count in ((query, "heads"), (key, "kv_heads")):
+        if (attribute(turn, "heads") or attribute(turn, "num_heads")) != attribute(node, count):
+            return None
+    interleaved, (cos, sin) = attribute(query, "interleaved", 0), map(tables.of, operands(query)[1:])
+    if cos is None or sin is None or interleaved != attribute(key, "interleaved", 0):
         return None
-    interleaved, (cos, sin) = attribute(query, "interleaved"), map(tables.of, operands(query)[1:])
-    if cos is None or sin is None or interleaved != attribute(key, "interleaved"):
-        return None
-    return in_place.Rotation(cos, sin, interleaved) if in_place.can_rotate(node, cos.shape[1]) else None
+    return in_place.Rotation(cos, sin, interleaved, (query, key)) if in_place.can_rotate(node, cos.shape[1]) else None
 
 
 def _need_relative_and_causal(positional: Positional, bias: ir.Value | None, context: int, *, flagged: bool) -> None:
@@ -158,8 +191,13 @@ def share(editor: Editor, layers: list[Layer], mask_readers: list[ir.Node]) -> N
             past.type, past.shape = ir.TensorType(dtype), shape
             editor.give_out(old, new, shape)
     _measure_the_mask(editor, layers, total)
-    assert mask.shape is not None
-    mask.shape = ir.Shape([mask.shape[0], "total_sequence_length"])
+    _free_the_mask(editor)
+
+
+def _free_the_mask(editor: Editor) -> None:
+    """Its length no longer follows from the cache's."""
+    assert editor.mask is not None and editor.mask.shape is not None
+    editor.mask.shape = ir.Shape([editor.mask.shape[0], "total_sequence_length"])
 
 
 def _swap_input(node: ir.Node, old: ir.Value, new: ir.Value) -> None:

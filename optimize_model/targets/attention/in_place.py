@@ -11,8 +11,7 @@ import onnx_ir as ir
 from ...graph import facts
 from ...graph.attention import BIAS, KEY, QUERY, VALUE
 from ...graph.builder import Builder
-from ...graph.nodes import attribute, describe, maker_of, need, operands, optional, producer
-from ...readers.linear import joined_projection
+from ...graph.nodes import attribute, describe, need, operands, optional, producer
 from ...readers.masks import floor_of, floored
 from ..kernels import has_kernel, need_kernel
 from ..operators import OPERATORS
@@ -20,6 +19,7 @@ from ..operators.record import INT32
 from .cuda_kernels import HEAD_MULTIPLE
 
 _OPERATOR = "ms.GroupQueryAttention"
+ROTARIES = ("core.Rotary", "RotaryEmbedding")
 _ROTARY_MULTIPLE = 16  # of the head size, and of the columns that turn
 
 
@@ -27,6 +27,7 @@ class Rotation(NamedTuple):
     cos: np.ndarray  # (positions, half of the columns that turn)
     sin: np.ndarray
     interleaved: int
+    turns: tuple[ir.Node, ir.Node]  # those of the queries and of the keys, which the operator replaces
 
 
 def _head_sizes(node: ir.Node) -> list[int]:
@@ -77,7 +78,7 @@ def attend(
     heads, size = attribute(node, "heads"), head_size(node)
     parts = list(operands(node)[:3])
     if rotation is not None:
-        parts[QUERY], parts[KEY] = (operands(maker_of(parts[slot]))[0] for slot in (QUERY, KEY))
+        parts[QUERY], parts[KEY] = (operands(turn)[0] for turn in rotation.turns)
     parts = [_resized(g, g.cast(part, dtype), own, size) for part, own in zip(parts, _head_sizes(node))]
     if bias is not None:
         bias = g.cast(floored(g, bias, floor_of(dtype)), dtype)
@@ -87,7 +88,7 @@ def attend(
     result, *presents = g.multi(
         _OPERATOR,
         3,
-        *_packed(g, parts),
+        *_hidden_from_load_time_fusion(g, parts),
         *pasts,
         g.cast(g.Sub(lengths, g.constant(1)), INT32),
         g.cast(total, INT32),
@@ -119,12 +120,9 @@ def _resized(g: Builder, x: ir.Value, have: int, want: int) -> ir.Value:
     return g.reshape(resized, (*rows, heads * want))
 
 
-def _packed(g: Builder, parts: list[ir.Value]) -> list[ir.Value | None]:
-    """Queries, keys and values as one tensor, where one product can make it."""
-    if "pack-projections" not in g.program.disabled and (joined := joined_projection(g, parts)) is not None:
-        return [g.add_bias(g.MatMul(joined.x, joined.weight), joined.bias), None, None]
+def _hidden_from_load_time_fusion(g: Builder, parts: list[ir.Value]) -> list[ir.Value | None]:
+    """On CUDA, the runtime would move its own RoPE operator into the attention and lose the positions."""
     is_contrib = not has_kernel(g.program, "RotaryEmbedding", facts.dtype(parts[QUERY]))
-    if g.program.target.on_gpu and is_contrib and producer(parts[QUERY], "core.Rotary"):
-        # On loading, the runtime would move the RoPE into the attention and lose its positions. A Concat hides it.
+    if g.program.target.on_gpu and is_contrib and producer(parts[QUERY], *ROTARIES):
         return [g.Concat(*parts, axis=2), None, None]
     return [*parts]

@@ -29,8 +29,7 @@ def read_arrays(path: Path) -> Feeds:
         raise InputError(f"{path}: not an .npz file of plain arrays; write it with numpy.savez") from error
 
 
-def run_user_sample(path: Path, arrays: Feeds, original: Session) -> tuple[Sample, Outputs]:
-    """The sample and the original's outputs for it."""
+def checked_arrays(path: Path, arrays: Feeds, original: Session) -> Feeds:
     missing = [name for name, (kind, _) in original.inputs.items() if name not in arrays and "optional" not in kind]
     unknown = [name for name in arrays if name not in original.inputs and name not in original.defaults]
     if missing or unknown:
@@ -40,11 +39,24 @@ def run_user_sample(path: Path, arrays: Feeds, original: Session) -> tuple[Sampl
         wanted = original.element_type(name)
         if wanted is not None and not _suits(array.dtype, wanted):
             raise InputError(f"{path}: {name!r} is {array.dtype}, but the model takes {wanted}")
-    sample = Sample(f"the inputs in {Path(path).name}", original.cast(arrays), from_user=True)
+    return original.cast(arrays)
+
+
+def run_user_sample(path: Path, arrays: Feeds, original: Session) -> tuple[Sample, Outputs]:
+    """The sample and the original's outputs for it."""
+    sample = Sample(f"the inputs in {Path(path).name}", checked_arrays(path, arrays, original), from_user=True)
     try:
         return sample, original.run(sample.feeds)
     except Refused as refusal:
         raise InputError(f"{path}: the original model rejects these inputs: {refusal}") from refusal
+
+
+def run_original(original: Session, sample: Sample) -> Outputs:
+    """For a sample of --data, whose label says where it is from."""
+    try:
+        return original.run(original.cast(sample.feeds))
+    except Refused as refusal:
+        raise InputError(f"{sample.label}: the original model rejects this sample: {refusal}") from refusal
 
 
 def _suits(given: np.dtype, wanted: np.dtype) -> bool:

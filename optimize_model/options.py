@@ -19,7 +19,7 @@ class FusionOptions:
     # These change results, the interface, or the inputs that the model takes.
     float16: bool = False
     float16_io: bool = False
-    quantize: Literal["int8"] | None = None
+    quantize: Literal["int8", "int4"] | None = None
     gelu_approximation: bool = False
     remove_padding: bool = False
     assume_right_padding: bool = False

@@ -1,103 +1,151 @@
-"""Measure what --quantize int8 costs on English text: MiniLM's sentence embeddings, and decoders' next tokens.
+"""Print the table of docs/quantization.md: accuracy, speed and size of our quantized models and of ONNX Runtime's.
 
-The models come from export_models.py, and the script needs tokenizers 1.0 or later. The default text was written by
-a language model for this purpose. Exits 1 if MiniLM is further from float32 than its publisher's int8 file, or
-if SmolLM2 keeps fewer than 95% of its next tokens.
+The models come from export_models.py, and the data from accuracy_data.py. Calibration and measurement use separate
+data. Quantized models and their accuracy are kept in FOLDER/quantized; delete that to make them again.
 """
 
 import argparse
+import json
 import re
-import sys
 import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
+import onnx
+import workloads
 from export_models import DEFAULT_FOLDER
-from tokenizers import Tokenizer
-from workloads import DISTILGPT2, MINILM, SMOLLM2, Feeds, accepted, first_pass, on_cpu
+from onnxruntime import quantization
+from workloads import Feeds
 
 from optimize_model import FusionOptions, optimize
+from optimize_model.models.signature import read_signature
+from optimize_model.runtime.data import read_dataset
+from optimize_model.runtime.session import Session
+from optimize_model.runtime.timing import benchmark
+from optimize_model.storage import load_model, stored_size
+from optimize_model.targets import CPU
+from optimize_model.verify.accuracy import measure
+from optimize_model.verify.tasks import task_of
 
-BATCH = 16
+INT8, INT4 = FusionOptions(quantize="int8"), FusionOptions(quantize="int4")
+TEXT = "{}.txt"
+GENERATION = {"prefill": partial(workloads.prompt, 256), "step": partial(workloads.token_after, 512)}
 
 
-def tokenize(model: Path, texts: list[str]) -> list[list[int]]:
-    tokenizer = Tokenizer.from_file(str(model.with_name("tokenizer.json")))
-    tokenizer.padding = None
-    compiled = tokenizer.compile()
-    return [list(compiled.encode(text).ids) for text in texts]
+def dynamic(model: Path, output: Path, _: Path) -> None:
+    quantization.quantize_dynamic(model, output, ["MatMul", "Gemm", "Gather"], per_channel=True)
 
 
-def quantized(model: Path, **flags: bool) -> ort.InferenceSession:
+def four_bits(model: Path, output: Path, _: Path) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(onnx.load(model), block_size=32, accuracy_level=4)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(output))
+
+
+def static(model: Path, output: Path, data: Path) -> None:
+    samples = iter(read_dataset(data, model, read_signature(load_model(model))).calibration)
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> Feeds | None:
+            return next((sample.feeds for sample in samples), None)
+
+    unsigned = quantization.QuantType.QUInt8
+    quantization.quantize_static(model, output, Reader(), per_channel=True, activation_type=unsigned)
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    options: FusionOptions
+    data: str
+    """With a place for `calibration` or `evaluation`."""
+    timed: dict[str, Callable[[Path], Feeds]]
+    theirs: Callable[[Path, Path, Path], None]
+    max_loss: float | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.model} {self.options.quantize}" + (f" --max-loss {self.max_loss}" if self.max_loss else "")
+
+
+def noise(name: str, *shape: int) -> dict[str, Callable[[Path], Feeds]]:
+    return {"x".join(map(str, shape)): partial(workloads.array, name, shape)}
+
+
+ROWS = [
+    Row("minilm", replace(INT8, remove_padding=True), TEXT, {"padded 16x128": workloads.PADDED}, dynamic),
+    Row("smollm2", replace(INT8, last_token_logits=True), TEXT, GENERATION, dynamic),
+    Row("smollm2", replace(INT4, last_token_logits=True), TEXT, GENERATION, four_bits),
+    Row("smollm2", replace(INT4, last_token_logits=True), TEXT, GENERATION, four_bits, max_loss=0.047),
+    Row("distilgpt2", replace(INT8, last_token_logits=True), TEXT, GENERATION, dynamic),
+    Row("resnet50", INT8, "images/{}", noise("pixel_values", 1, 3, 224, 224), static),
+    Row("wav2vec2", INT8, "speech/{}", noise("input_values", 1, 160_000), dynamic),
+    Row("sd-vae", INT8, "latents/{}", noise("latent_sample", 1, 4, 32, 32), static),
+]
+
+
+def ours(row: Row, model: Path, output: Path, data: Path | None) -> None:
+    """With --last-token-logits, a twin that has all logits is written too, and it is the one that is measured."""
+    limit = row.max_loss if data else None
+    optimize(model, output, options=replace(row.options, last_token_logits=False), data=data, max_loss=limit)
+    if row.options.last_token_logits:
+        optimize(output, output.with_stem("timed"), options=FusionOptions(last_token_logits=True), verify=False)
+
+
+def accuracy(original: Path, candidate: Path, data: Path) -> dict[str, float]:
+    signature, session = read_signature(load_model(original)), Session(original)
+    dataset = read_dataset(data, original, signature)
+    samples = dataset.held_out + ([] if data.is_file() else dataset.calibration + dataset.validation)
+    task = task_of(signature, session.run(samples[0].feeds))
+    assert task is not None
+    found = measure(task, session, Session(candidate), samples, lambda detail: None).accuracy
+    return found.figures | {found.unit: found.count}
+
+
+def speedup(original: Path, candidate: Path, make_feeds: Callable[[Path], Feeds]) -> float:
+    signature, feeds = read_signature(load_model(original)), make_feeds(original)
     with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch) / "int8.onnx"
-        optimize(model, output, options=FusionOptions(quantize="int8", **flags), verify=False)
-        return on_cpu(output)
+        np.savez(inputs := Path(scratch) / "inputs.npz", **{spec.name: feeds[spec.name] for spec in signature.inputs})
+        return benchmark(original, candidate, signature, CPU, inputs, profile=False).ratio
 
 
-def padded(sentences: list[list[int]]) -> Feeds:
-    length = max(map(len, sentences))
-    ids = np.array([sentence + [0] * (length - len(sentence)) for sentence in sentences])
-    mask = (np.arange(length) < np.array([[len(sentence)] for sentence in sentences])).astype(np.int64)
-    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-
-
-def embeddings(session: ort.InferenceSession, sentences: list[list[int]]) -> np.ndarray:
-    """The mean over each sentence's tokens, at length 1."""
-    batches = [padded(sentences[start : start + BATCH]) for start in range(0, len(sentences), BATCH)]
-    sums = np.concatenate([(session.run(None, b)[0] * b["attention_mask"][..., None]).sum(1) for b in batches])
-    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
-
-
-def check_encoder(model: Path, paragraphs: list[str]) -> bool:
-    sentences = tokenize(model, [part for paragraph in paragraphs for part in re.split(r"(?<=[.?!]) ", paragraph)])
-    exact = embeddings(on_cpu(model), sentences)
-    sessions = {
-        "published int8 file": on_cpu(model.with_name("model_quantized.onnx")),
-        "--quantize int8": quantized(model),
-        "--quantize int8 --remove-padding": quantized(model, remove_padding=True),
-    }
-    cosines = {name: (embeddings(session, sentences) * exact).sum(1) for name, session in sessions.items()}
-    print(f"{model.parent.name}: cosine to the float32 embedding, {len(sentences)} sentences")
-    for name, values in cosines.items():
-        print(f"  {name}: mean {values.mean():.4f}, least {values.min():.4f}")
-    published, *ours = (values.mean() for values in cosines.values())
-    return bool(min(ours) >= published)
-
-
-def next_tokens(session: ort.InferenceSession, paragraphs: list[list[int]]) -> np.ndarray:
-    """The likeliest token after each prefix of each paragraph."""
-    prompts = [first_pass(session, len(ids)) | {"input_ids": np.array([ids])} for ids in paragraphs]
-    return np.concatenate([session.run(["logits"], accepted(session, feeds))[0][0].argmax(-1) for feeds in prompts])
-
-
-def check_decoder(model: Path, paragraphs: list[str], mark: float) -> bool:
-    ids = tokenize(model, paragraphs)
-    same = next_tokens(on_cpu(model), ids) == next_tokens(quantized(model), ids)
-    print(f"{model.parent.name}: the float32 model's next token at {same.mean():.1%} of {same.size} positions")
-    return bool(same.mean() >= mark)
+def line(row: Row, contender: str, folder: Path, timed: bool) -> str:
+    original = folder / row.model / "model.onnx"
+    calibration, evaluation = (folder / "data" / row.data.format(part) for part in ("calibration", "evaluation"))
+    name = row.name if contender == "--data" else replace(row, max_loss=None).name
+    output = folder / "quantized" / re.sub(r"[^\w.]+", "-", f"{name} {contender}") / "model.onnx"
+    if not (record := output.with_name("accuracy.json")).exists():
+        output.parent.mkdir(parents=True, exist_ok=True)
+        started = time.perf_counter()
+        if contender == "ONNX Runtime":
+            row.theirs(original, output, calibration)
+        else:
+            ours(row, original, output, calibration if contender == "--data" else None)
+        seconds = round(time.perf_counter() - started)
+        record.write_text(json.dumps(accuracy(original, output, evaluation) | {"seconds": seconds}))
+    figures = ", ".join(f"{name} {value:.4g}" for name, value in json.loads(record.read_text()).items())
+    fast = output.with_stem("timed") if output.with_stem("timed").exists() else output
+    speeds = (f"{label} {speedup(original, fast, feeds):.2f}x" for label, feeds in row.timed.items() if timed)
+    return f"| {row.name} | {contender} | {figures} | {', '.join(speeds)} | {stored_size(output) / 1e6:.1f} MB |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER, help="default: %(default)s")
-    text = Path(__file__).with_name("accuracy_text.txt")
-    parser.add_argument("--text", type=Path, default=text, metavar="FILE", help="one paragraph a line")
+    parser.add_argument("--only", default="", metavar="REGEX", help="rows, such as 'smollm2 int8: --data'")
+    parser.add_argument("--no-timing", action="store_true")
     args = parser.parse_args()
-    checks = [
-        (check_encoder, MINILM),
-        (partial(check_decoder, mark=0.95), SMOLLM2),
-        (partial(check_decoder, mark=0), DISTILGPT2),
-    ]
-    for path in (args.text, *(args.folder / model.file for _, model in checks)):
-        if not path.is_file():
-            sys.exit(f"error: {path} is missing; the models come from scripts/export_models.py")
-    if not (paragraphs := [line for line in args.text.read_text(encoding="utf-8").splitlines() if line.strip()]):
-        sys.exit(f"error: {args.text} holds no text")
-    passed = [check(args.folder / model.file, paragraphs) for check, model in checks]
-    sys.exit(0 if all(passed) else 1)
+    print("| Model | Quantized by | Accuracy | Speed | Size |\n|---|---|---|---|---:|")
+    for row in ROWS:
+        for contender in ("--data", "no data", "ONNX Runtime")[: 1 if row.max_loss else None]:
+            if re.search(args.only, f"{row.name}: {contender}"):
+                print(line(row, contender, args.folder, not args.no_timing), flush=True)
 
 
 if __name__ == "__main__":

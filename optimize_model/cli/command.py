@@ -14,7 +14,7 @@ from .paths import path
 
 _EPILOG = """\b
 Exit status: 0 written; 1 unreadable input or failed write; 2 wrong usage;
-3 results differ; 4 --require-fused unmet.
+3 results differ, or --max-loss missed; 4 --require-fused unmet.
 
 The flags of onnxruntime.transformers.optimizer (--input, --output, --model_type, ...) work too."""
 
@@ -68,7 +68,18 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 )
 @_switch("--float16", help="Lossy: compute in half precision, for GPUs.")
 @_switch("--float16-io", help="Lossy: the same, with float16 inputs and outputs.")
-@click.option("--quantize", type=click.Choice(["int8"]), help="Lossy: quantize the matrix products.")
+@click.option(
+    "--quantize", type=click.Choice(["int8", "int4"]), help="Lossy: quantize the weights; int4 is for decoders."
+)
+@click.option(
+    "--data",
+    metavar="PATH",
+    type=path,
+    help="Real inputs (text, images, audio or .npz), to calibrate, verify and measure on.",
+)
+@click.option(
+    "--max-loss", metavar="LOSS", type=float, help="With --data: write the fastest model within this loss, or fail."
+)
 @_switch("--qordered", help="Lossy: int8 with CUDA's QOrdered operators.")
 @_switch("--gelu-approximation", help="Lossy: use GELU's tanh form.")
 @_switch("--remove-padding", help="Skip the work on padding, whose outputs become zeros.")

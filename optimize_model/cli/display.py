@@ -18,7 +18,20 @@ from .report import Entry
 
 _BLOCKS_SHOWN = 8
 _OPERATORS_SHOWN = 6
+_LAYERS_SHOWN = 3
 _LOG_SECONDS = 15
+_FIGURES = {
+    "kl_divergence": "KL divergence {:.3g}",
+    "same_next_token": "same next token {:.1%}",
+    "labels_kept": "labels kept {:.1%}",
+    "cosine": "cosine {:.4f}",
+    "lowest_cosine": "lowest {:.4f}",
+    "nearest_neighbours_kept": "nearest neighbours kept {:.1%}",
+    "pairs_kept_in_order": "pairs of scores kept in order {:.1%}",
+    "largest_score_change": "largest change of a score {:.3g}",
+    "psnr_db": "PSNR {:.1f} dB",
+    "relative_rms_error": "relative RMS error {:.3g}",
+}
 
 
 class _Console(Console):
@@ -124,8 +137,16 @@ class Display:
         for note in result["notes"]:
             self._line("note", note)
         self._verification(result["verification"])
+        if accuracy := result["accuracy"]:
+            self._accuracy(accuracy)
         if timing := result["timing"]:
             self._timing(timing)
+
+    def _accuracy(self, accuracy: dict[str, Any]) -> None:
+        figures = ", ".join(_FIGURES[name].format(figure) for name, figure in accuracy["figures"].items())
+        self._line("accuracy", f"{figures}, on {accuracy['count']:,} held-out {accuracy['unit']}")
+        for layer in accuracy["costliest_layers"][: None if self._verbose else _LAYERS_SHOWN]:
+            self._line("  costliest", f"about {layer['share']:.0%} of the loss: {layer['node']}, {layer['form']}")
 
     def _timing(self, timing: dict[str, Any]) -> None:
         times = f"{_milliseconds(timing['before_ms'])} before, {_milliseconds(timing['after_ms'])} after"

@@ -93,6 +93,7 @@ def _result(result: Result) -> dict[str, Any]:
             name: value for name, value in dataclasses.asdict(result.verification).items() if name != "numbers_differ"
         },
         "timing": result.timing and dataclasses.asdict(result.timing),
+        "accuracy": result.accuracy and dataclasses.asdict(result.accuracy),
         "changes": result.changes,
         "notes": result.notes,
         "warnings": result.warnings,

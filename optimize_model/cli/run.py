@@ -10,6 +10,8 @@ from typing import Any
 from ..bundles import folders
 from ..errors import OptimizeError, OptionError
 from ..pipeline.job import check_choices
+from ..pipeline.measuring import check_max_loss
+from ..runtime.data import all_data_files
 from ..storage import check_writable, copy_atomically, entry, is_among, make_folder, write_atomically
 from ..targets import Target
 from .display import Display
@@ -38,6 +40,9 @@ def run(
         with signals_as_exceptions():
             check_choices(arguments["model_type"], arguments["options"])
             Target.chosen(arguments["target"], arguments["runtime"], lambda: None)
+            check_max_loss(arguments["max_loss"], arguments["data"] is not None, arguments["options"])
+            if arguments["data"] and report and is_among(report, all_data_files(arguments["data"])):
+                raise OptionError(f"--report would overwrite {str(report)!r}; give it a .json file of its own")
             statuses: list[int] = []
             if arguments["options"].genai:
                 entries = run_genai(source, output, report, arguments, display)
@@ -95,6 +100,7 @@ def _check_overwrites(
     """Every path that will be written, against every file that is read. A model may replace itself."""
     inputs = [source / name for name in models] or [source]
     read = [*inputs, *folders.weights_of(inputs), *filter(None, [arguments["sample_inputs"]])]
+    read += all_data_files(arguments["data"]) if arguments["data"] else []
     written = [output / name for name in (*models, *others)] if output and models else [output] if output else []
     if report:
         # The report of an earlier run may lie among the files, and is then replaced.

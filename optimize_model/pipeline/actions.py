@@ -13,6 +13,7 @@ from ..options import FusionOptions
 from ..precision.float16 import convert as float16
 from ..precision.float16.ranges import Sampler
 from ..precision.quantize import rewrite as quantize
+from ..precision.quantize.recipes import Recipes
 from ..savings import padding
 
 USUAL_LATENT_SIDE, USUAL_IMAGE_SIDE = 32, 224
@@ -26,6 +27,7 @@ class Actions:
     signature: Signature
     sampler: Sampler | None = None
     caution: int = 0
+    recipes: Recipes | None = None
 
     def free_axes(self, program: Program) -> None:
         unrelated, fixed = _unrelated_axes(self.signature), _fixed_axes(self.signature)
@@ -78,9 +80,28 @@ class Actions:
             caution=self.caution,
         )
 
+    @property
+    def _is_decoder(self) -> bool:
+        return self.signature.causal and self.signature.kind not in (Kind.IMAGE, Kind.LATENT, Kind.AUDIO)
+
+    @property
+    def bits(self) -> int:
+        """Four bits pay where reading the weights takes the time, which is in a decode step."""
+        return 4 if self.options.quantize == "int4" and self._is_decoder else 8
+
+    @property
+    def token_inputs(self) -> list[str]:
+        return [spec.name for spec in self.signature.with_role(Role.IDS)]
+
     def quantize(self, program: Program) -> None:
-        causal = self.signature.causal and self.signature.kind not in (Kind.IMAGE, Kind.LATENT, Kind.AUDIO)
-        quantize.quantize(program, causal=causal, ids=[spec.name for spec in self.signature.with_role(Role.IDS)])
+        if self.options.quantize == "int4" and self.bits == 8:
+            program.notes.append("int4 is for decoders; this model gets int8, which runs faster on many tokens at once")
+        elif self.bits == 4 and self.recipes is None:
+            program.notes.append(
+                "int4 without --data rounds to nearest and is not measured; "
+                "calibrating on a sample of your text more than halves the KL divergence of a typical decoder"
+            )
+        quantize.quantize(program, bits=self.bits, causal=self._is_decoder, ids=self.token_inputs, recipes=self.recipes)
 
 
 def _unrelated_axes(signature: Signature) -> dict[str, dict[int, str]]:

@@ -45,7 +45,10 @@ def best_attempt(
             rewritten = job.rewrite(model)
             job.progress("writing")
             with stage(
-                rewritten.model, destination, external_data=external_data, keep=filter(None, [job.samples])
+                rewritten.model,
+                destination,
+                external_data=external_data,
+                keep=filter(None, [job.samples, job.data.path if job.data else None]),
             ) as staged:
                 outcome = judge(job, rewritten, staged.path) if verify else SKIPPED
                 if isinstance(outcome, Verification):
@@ -72,6 +75,7 @@ class _Judge:
             job.signature,
             comparison,
             user_inputs=job.samples,
+            data=job.data_samples,
             target=job.target,
             progress=job.progress.detail,
         )
@@ -106,17 +110,22 @@ class _Judge:
         return self._mended(job, rewritten, verdict, reference, candidate)
 
     def _quantized(self, job: Job, candidate: Path) -> Verification | Plan:
-        """The noise of int8 would hide a faulty fusion, so the same rewrites are first checked in full precision."""
+        """Quantization noise would hide a faulty fusion, so the same rewrites are first checked in full precision."""
         exact = replace(job, options=replace(job.options, quantize=None, float16=False, float16_io=False))
         rewritten = exact.rewrite_again()
         strict = replace(self._reference, comparison=tradeoffs.comparison(exact.options, job.target))
         with stage(rewritten.model, self._destination) as staged:
             if (verdict := strict.check(staged.path)).status == "failed":
                 return self._mended(exact, rewritten, verdict, strict, staged.path)
-        if (verdict := self._reference.check(candidate)).status == "failed":
-            return replace(
-                verdict, reason=f"{verdict.reason}; in full precision it is right, so try without --quantize"
-            )
+        reference = self._reference
+        if job.plan.recipes is not None:
+            reference = replace(reference, comparison=replace(reference.comparison, calibrated=True))
+        elif job.options.quantize == "int4":
+            # On random tokens and KV caches, a sound int4 model looks broken.
+            reference = self._on_own_text or reference
+        if (verdict := reference.check(candidate)).status == "failed":
+            remedy = "try without --quantize, or with " + ("a smaller --max-loss" if job.data else "--data")
+            return replace(verdict, reason=f"{verdict.reason}; in full precision it is right, so {remedy}")
         return verdict
 
     def _mended(

@@ -11,14 +11,18 @@ import onnx
 
 from ..errors import NotFusedError, OptionError, VerificationError
 from ..options import FusionOptions
+from ..runtime.data import all_data_files
 from ..runtime.process import free_dropped_sessions
 from ..runtime.session import installed_version
 from ..runtime.timing import Workload
-from ..storage import check_writable, refuse_to_overwrite
+from ..storage import check_writable, refuse_to_overwrite, scratch_folder
 from ..targets import Target
+from ..verify.accuracy import LayerCost
 from . import tuning
 from .attempts import best_attempt
+from .calibration import calibrated
 from .job import Job
+from .measuring import Meter, check_max_loss, with_data
 from .progress import Progress
 from .result import Result
 
@@ -41,6 +45,8 @@ def optimize(
     hidden_size: int | None = None,
     verify: bool = True,
     sample_inputs: str | os.PathLike[str] | None = None,
+    data: str | os.PathLike[str] | None = None,
+    max_loss: float | None = None,
     require_fused: bool = False,
     benchmark: bool = False,
     external_data: bool | Literal[".data"] = False,
@@ -60,6 +66,8 @@ def optimize(
     started = time.perf_counter()
     destination = None if output is None or dry_run else Path(output)
     workload = _workload(benchmark or tune, sample_inputs, threads=threads, batch=batch, length=length)
+    check_max_loss(max_loss, data is not None, options or FusionOptions())
+    data_read = [] if data is None else all_data_files(Path(data))
     job, model = Job.load(
         source,
         model_type,
@@ -73,18 +81,26 @@ def optimize(
     if tune and job.target.in_browser:
         raise OptionError("--tune times on the installed runtime, which says nothing about a browser; leave it out")
     if destination:
-        refuse_to_overwrite("the output", destination, job.files_read)
+        refuse_to_overwrite("the output", destination, [*job.files_read, *data_read])
         check_writable(destination)
     with contextlib.ExitStack() as stack:
         stack.callback(free_dropped_sessions)
-        tuned = tuning.tune(job, workload, destination, require_fused) if tune else tuning.Tuned(job, [], [])
+        meter, costliest = None, list[LayerCost]()
+        if data is not None:
+            folder = stack.enter_context(scratch_folder(destination))
+            job = with_data(job, Path(data), workload, folder)
+            meter = Meter.of(job, max_loss, destination)
+        # Before calibration, so that the flags which tuning reports give the same bytes.
+        job, notes, warnings = tuning.tune(job, workload, destination, require_fused) if tune else (job, [], [])
+        if meter:
+            job, costliest = calibrated(job, meter, folder)
         job, rewritten, staged, verification = stack.enter_context(
-            best_attempt(tuned.job, model, destination, external_data, verify)
+            best_attempt(job, model, destination, external_data, verify)
         )
         result = job.describe(rewritten, staged.size, num_heads, hidden_size)
         result.verification = verification
-        result.notes += tuned.notes
-        result.warnings += tuned.warnings
+        result.notes += notes
+        result.warnings += warnings
         if not verification.on_target:
             result.notes.append(_NO_BROWSER if job.target.in_browser else _NO_GPU)
         if (
@@ -93,11 +109,14 @@ def optimize(
             and (ran := installed_version()) != job.target.version
         ):
             result.notes.append(f"the check ran on the installed ONNX Runtime {ran}, and not on {job.target.version}")
+        too_lossy = meter and verification.status != "failed" and meter.judge(job, staged.path, result, costliest)
         if (benchmark or tune) and verification.status != "failed":
             job.time(staged.path, result, workload)
         result.seconds = time.perf_counter() - started
         if verification.status == "failed":
             raise VerificationError(f"results differ: {verification.reason}", result)
+        if too_lossy:
+            raise VerificationError(too_lossy, result)
         if strict and rewritten.crashes:
             raise VerificationError(rewritten.crashes[0].replace(", so it was left out there", ""), result)
         if require_fused and not result.fully_optimized:

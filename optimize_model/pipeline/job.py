@@ -15,9 +15,12 @@ import onnx_ir as ir
 
 from ..errors import InputError, OptionError
 from ..graph.opsets import OLDEST
+from ..graph.program import Program
 from ..models import handlers
 from ..models.signature import Signature, read_signature
 from ..options import FusionOptions
+from ..runtime.data import Dataset
+from ..runtime.samples import Sample
 from ..runtime.sampling import sampled_outputs
 from ..runtime.session import newest_opset
 from ..runtime.timing import NotTimed, Workload, benchmark
@@ -30,7 +33,7 @@ from .passes import optional_names
 from .plan import Plan
 from .progress import Progress
 from .result import Result, Runtime, Statistics
-from .rewriting import Rewritten, binary_masks, rewrite_model
+from .rewriting import Rewritten, before_quantizing, binary_masks, rewrite_model
 
 
 def check_choices(model_type: str, options: FusionOptions) -> None:
@@ -40,8 +43,8 @@ def check_choices(model_type: str, options: FusionOptions) -> None:
         raise OptionError(f"disable takes a collection of names; give [{options.disable!r}]")
     if unknown := sorted(set(options.disable) - set(optional_names())):
         raise OptionError(f"no rule is called {unknown[0]!r}; --list-passes shows the names that --disable takes")
-    if options.quantize not in (None, "int8"):
-        raise OptionError(f"cannot quantize to {options.quantize!r}; give int8")
+    if options.quantize not in (None, "int8", "int4"):
+        raise OptionError(f"cannot quantize to {options.quantize!r}; give int8 or int4")
     if options.opset is not None and options.opset < OLDEST:
         raise OptionError(f"--opset must be {OLDEST} or more")
 
@@ -58,6 +61,7 @@ class Job:
     before: Statistics
     strict: bool = False  # a failure is reported, and not repaired
     plan: Plan = field(default_factory=Plan)
+    data: Dataset | None = None
 
     @classmethod
     def load(
@@ -91,6 +95,11 @@ class Job:
         return [*sides, *filter(None, [self.samples])]
 
     @property
+    def data_samples(self) -> list[Sample]:
+        """Those of --data that verification and float16's ranges see, besides `samples`."""
+        return self.data.verified if self.data else []
+
+    @property
     def mask_inputs(self) -> frozenset[str]:
         return binary_masks(self.signature, self.options, self.plan)
 
@@ -118,7 +127,9 @@ class Job:
                 self.target,
                 progress=self.progress,
                 step_limit=step_limit,
-                sampler=lambda probed: sampled_outputs(probed, self.signature, restrictions, self.target, self.samples),
+                sampler=lambda probed: sampled_outputs(
+                    probed, self.signature, restrictions, self.target, self.samples, self.data_samples
+                ),
                 plan=self.plan,
             )
         rewritten.model.metadata_props["optimize_model.version"] = __version__
@@ -126,6 +137,10 @@ class Job:
         rewritten.model.metadata_props["optimize_model.oldest_runtime"] = str(rewritten.oldest.version)
         rewritten.model.metadata_props["optimize_model.oldest_runtime_reason"] = rewritten.oldest.reason
         return rewritten
+
+    def before_quantizing(self) -> Program | None:
+        with _collector_paused():
+            return before_quantizing(load_model(self.source), self.signature, self.options, self.target, self.plan)
 
     def rewrite_again(self, step_limit: int | None = None) -> Rewritten:
         """A trial from the source, without progress."""
@@ -156,7 +171,7 @@ class Job:
                 f"--opset {self.options.opset} is below the input's {self.before.opset}, which is kept; "
                 "export the model with the lower opset"
             )
-        if self.target.in_browser and self.options.quantize:
+        if self.target.in_browser and self.options.quantize == "int8":
             warnings.append("int8 products run in WebAssembly, also under WebGPU; for WebGPU, pass --float16 instead")
         notes, oldest = list(rewritten.notes), rewritten.oldest
         if oldest.silent:

@@ -20,7 +20,18 @@ from ..models.signature import Kind, Signature
 from ..options import FusionOptions
 from ..rules import CANONICAL, FINAL, indexing, products
 from ..savings import padding, ragged, rows, segments, transposed_1d, upsampling, winograd, winograd_1d
-from ..targets import CPU, Target, channels_last, host_copies, kernels, load_time, plain_norms, rms_norm, uploads
+from ..targets import (
+    CPU,
+    Target,
+    channels_last,
+    host_copies,
+    kernels,
+    load_time,
+    plain_norms,
+    prepacking,
+    rms_norm,
+    uploads,
+)
 from ..targets import activations as activation_kernels
 from ..targets import attention as attention_kernels
 from ..targets import rotary as rotary_kernels
@@ -133,6 +144,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
             "gemm-fast-gelu", "fusing GemmFastGelu", None, gemm.fuse_gemm_fast_gelu, options.gemm_fast_gelu, gemm.rules
         ),
         Pass("own-buffers", "separating uploads", action=uploads.give_uploads_own_buffers, when=target.in_browser),
+        Pass(None, "checking kernels", action=partial(rewrite, rules=prepacking.rules)),
         Pass(None, "checking kernels", action=kernels.check_kernels),
     ]
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ..graph.program import Step
+from ..precision.quantize.recipes import Recipes
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Plan:
     weighing_masks: frozenset[str] = frozenset()
     """Mask inputs that turned out to hold more than 0 and 1."""
     keeps_opset: bool = False
+    recipes: Recipes | None = None
+    """How calibration would have each weight quantized."""
     repairs: tuple[str, ...] = ()
     """A warning for each amendment that mends a failure."""
 

@@ -14,6 +14,11 @@ class Progress:
         self._title, self._shown = title, time.monotonic()
         self._show(title)
 
+    def step(self, title: str) -> Callable[[str], None]:
+        """Starts a step, and returns where to tell how far it has come."""
+        self(title)
+        return self.detail
+
     def detail(self, text: str) -> None:
         if time.monotonic() - self._shown > _DETAIL_SECONDS:
             self._shown = time.monotonic()

@@ -12,13 +12,14 @@ import onnx_ir as ir
 from ..fusions.attention.census import Blocks
 from ..runtime.timing import Timing
 from ..verify import Verification
+from ..verify.accuracy import Accuracy
 
 SKIPPED = Verification("skipped", "verification was turned off")
 
 # Operators that do the work of several, in any domain.
 _FUSED = re.compile(
     "Attention|LayerNorm|RMSNorm|GroupNorm|Gelu|Rotary|Swish|BiasAdd|NhwcConv|Padding$|"
-    "QOrdered|.MatMul|MatMulNBits|BlockQuantized"
+    "QOrdered|QLinearConv|.MatMul|MatMulNBits|BlockQuantized"
 )
 
 
@@ -76,6 +77,8 @@ class Result:
     warnings: list[str]
     verification: Verification = SKIPPED
     timing: Timing | None = None
+    accuracy: Accuracy | None = None
+    """What a lossy flag cost on `data`."""
     seconds: float = 0.0
     model: onnx.ModelProto | None = field(default=None, repr=False)
     """The optimized model, if it was not asked for as a file."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 
 import onnx_ir as ir
 
@@ -61,24 +62,9 @@ def rewrite_model(
     plan: Plan,
 ) -> Rewritten:
     """Consumes `model`. With `step_limit`, only that many optional rewrites are made, always the same ones."""
-    check_input(model, target)
-    opset = model.opset_imports.get("", OLDEST)
-    if (modern := None if plan.keeps_opset else at_oldest_opset(model)) is None:
+    if (program := _program(model, signature, options, target, plan, step_limit)) is None:
         return _left_as_it_is(model, options, target)
-    program = Program(
-        modern,
-        target=target,
-        right_padding=options.assume_right_padding,
-        mask_inputs=binary_masks(signature, options, plan),
-        split_names=plan.split_names,
-        left_out=plan.left_out,
-        disabled=frozenset(options.disable) | plan.disabled,
-        step_limit=step_limit,
-    )
-    if opset < OLDEST:
-        program.notes.append(f"opset raised from {opset} to {OLDEST}, the oldest read")
-    program.ceiling = max(program.opset, min(program.ceiling, target.newest_opset, options.opset or program.ceiling))
-    for stage in passes(target, Actions(options, signature, sampler, plan.float32_groups)):
+    for stage in passes(target, Actions(options, signature, sampler, plan.float32_groups, plan.recipes)):
         if stage.when:
             progress(stage.title)
             _run(stage, program)
@@ -97,6 +83,45 @@ def rewrite_model(
     return Rewritten(
         finished, blocks, program.steps, program.notes, crashes, settle_oldest(finished, target, requirements)
     )
+
+
+def before_quantizing(
+    model: ir.Model, signature: Signature, options: FusionOptions, target: Target, plan: Plan
+) -> Program | None:
+    """Consumes `model`. None if it cannot be rewritten."""
+    if program := _program(model, signature, options, target, plan):
+        for stage in takewhile(lambda stage: stage.name != "quantize", passes(target, Actions(options, signature))):
+            if stage.when:
+                _run(stage, program)
+    return program
+
+
+def _program(
+    model: ir.Model,
+    signature: Signature,
+    options: FusionOptions,
+    target: Target,
+    plan: Plan,
+    step_limit: int | None = None,
+) -> Program | None:
+    check_input(model, target)
+    opset = model.opset_imports.get("", OLDEST)
+    if (modern := None if plan.keeps_opset else at_oldest_opset(model)) is None:
+        return None
+    program = Program(
+        modern,
+        target=target,
+        right_padding=options.assume_right_padding,
+        mask_inputs=binary_masks(signature, options, plan),
+        split_names=plan.split_names,
+        left_out=plan.left_out,
+        disabled=frozenset(options.disable) | plan.disabled,
+        step_limit=step_limit,
+    )
+    if opset < OLDEST:
+        program.notes.append(f"opset raised from {opset} to {OLDEST}, the oldest read")
+    program.ceiling = max(program.opset, min(program.ceiling, target.newest_opset, options.opset or program.ceiling))
+    return program
 
 
 def _left_as_it_is(model: ir.Model, options: FusionOptions, target: Target) -> Rewritten:

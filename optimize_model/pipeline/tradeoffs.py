@@ -24,6 +24,8 @@ _TRADEOFFS: dict[str, tuple[str, float | None]] = {
 def chosen(options: FusionOptions, target: Target = CPU) -> dict[str, str]:
     """The flags that weaken the promise, and how."""
     lines = {"--" + name.replace("_", "-"): line for name, (line, _) in _TRADEOFFS.items() if getattr(options, name)}
+    if options.quantize == "int4":
+        lines["--quantize"] = "matrix products use 4-bit and 8-bit integers"
     if options.assume_right_padding and target.on_gpu:
         lines["--assume-right-padding"] += ", and outputs at padding positions may differ"
     return lines

@@ -1,6 +1,6 @@
 """Runs a model on the samples that it accepts: for verification, timing, and passes that need to see its numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,7 +12,7 @@ from ..targets import Target
 from .process import OutOfMemory, Refused, RuntimeMissing, TimedOut
 from .samples import Restrictions, Sample, sample_sets, with_shared_rows
 from .session import Outputs, Session
-from .user_inputs import read_arrays, run_user_sample
+from .user_inputs import read_arrays, run_original, run_user_sample
 
 Run = tuple[Sample, Outputs]
 
@@ -46,7 +46,12 @@ def accepted_runs(
 
 
 def sampled_outputs(
-    model: ir.Model, signature: Signature, restrictions: Restrictions, target: Target, user_inputs: Path | None = None
+    model: ir.Model,
+    signature: Signature,
+    restrictions: Restrictions,
+    target: Target,
+    user_inputs: Path | None = None,
+    data: Sequence[Sample] = (),
 ) -> list[Outputs]:
     """Raises Refusal if the model cannot be run at all, and InputError for unusable `user_inputs`."""
     with stage(model, None) as staged:
@@ -55,4 +60,5 @@ def sampled_outputs(
         except (RuntimeMissing, Refused) as error:
             raise Refusal(str(error)) from error
         own = [run_user_sample(user_inputs, read_arrays(user_inputs), session)] if user_inputs else []
+        own += [(sample, run_original(session, sample)) for sample in data]
         return [outputs for _, outputs in own + accepted_runs(session, signature, restrictions)[0]]

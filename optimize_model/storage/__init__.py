@@ -1,7 +1,16 @@
 """Reads and writes model files without holding their weights in memory."""
 
 from .consistency import drop_contradicted_records
-from .files import check_writable, copy_atomically, entry, is_among, make_folder, refuse_to_overwrite, write_atomically
+from .files import (
+    check_writable,
+    copy_atomically,
+    entry,
+    is_among,
+    make_folder,
+    refuse_to_overwrite,
+    scratch_folder,
+    write_atomically,
+)
 from .loading import load_model
 from .names import UniqueNames
 from .parsing import side_files, stored_size
@@ -22,6 +31,7 @@ __all__ = [
     "make_folder",
     "refuse_to_overwrite",
     "release",
+    "scratch_folder",
     "side_files",
     "stage",
     "stored_size",

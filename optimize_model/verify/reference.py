@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +19,7 @@ from ..runtime.process import OutOfMemory, Refused, RuntimeMissing
 from ..runtime.samples import Feeds, Sample, nudged
 from ..runtime.sampling import Run, accepted_runs
 from ..runtime.session import Edit, Outputs, Session
-from ..runtime.user_inputs import read_arrays, run_user_sample
+from ..runtime.user_inputs import read_arrays, run_original, run_user_sample
 from ..targets import Target
 from . import generation
 from .difference import MOST_NOISE, NOISE_MARGIN, TOLERANCES, Tally, is_finite
@@ -58,6 +58,7 @@ class Reference:
         comparison: Comparison,
         *,
         user_inputs: Path | None = None,
+        data: Sequence[Sample] = (),
         target: Target,
         progress: Callable[[str], object] = lambda detail: None,
     ) -> Self:
@@ -77,6 +78,7 @@ class Reference:
         own = [run_user_sample(user_inputs, arrays, session)] if user_inputs else []
         if comparison.generates:
             return empty._with_conversations(session, arrays)
+        own += [(sample, run_original(session, sample)) for sample in data]
         generated, obstacle = accepted_runs(session, signature, comparison.restrictions, progress)
         observed = [(sample.feeds, outputs) for sample, outputs in generated + own]
         layouts = read_layouts(signature, observed) if observed else {}
@@ -264,7 +266,7 @@ class Reference:
                 self.progress(f"sample {samples} of {len(runs)}")
                 noise = min(NOISE_MARGIN * self._noise.get(sample.label, 0), MOST_NOISE)
                 tally.tolerance = max(self._tolerance, noise)
-                if numbers:
+                if numbers and (sample.from_user or not self.comparison.calibrated):
                     self.compare(sample, expected, actual, tally)
                 elif name := next(
                     (name for name in expected if is_finite(expected[name]) and not is_finite(actual[name])), None

@@ -21,6 +21,8 @@ class Comparison:
     axes_renamed: bool = False
     on_average: bool = False
     """The tolerance bounds each output's root mean square error over all samples, and not its largest one."""
+    calibrated: bool = False
+    """The result is fitted to the user's data, so on generated inputs it only has to run and be finite."""
 
     generates: bool = False
     """The result takes onnxruntime-genai's inputs, and is compared along the original's greedy tokens."""

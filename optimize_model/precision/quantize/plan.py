@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -15,7 +16,12 @@ from ...graph.opsets import BLOCKED_OPSET
 from ...graph.program import Program
 from ...targets.operators import F16, F32
 from ...targets.operators.integers import EIGHT_BITS
+from .forms import BLOCKS_4, BLOCKS_8, USUAL_BLOCK, Form, has_blocks, has_four_bits
+from .recipes import Recipe, Recipes, recipe_key
+from .rounding import round_weights, scale_type
 from .weights import BLOCKS, CHANNELS, GPU_BLOCKS, ROWS, Grid, Matrix
+
+T = TypeVar("T")
 
 PRODUCTS = ("MatMul", "Gemm", "ms.Attention")
 # A narrower matrix is a classifier, a router or a table of frequencies: little time, and much harm.
@@ -27,33 +33,90 @@ _REARRANGES = ("Transpose", "Concat")
 @dataclass
 class Plan:
     readers: dict[ir.Node, list[Matrix]] = field(default_factory=dict)  # each with its matrices, side by side
-    grids: dict[Matrix, Grid] = field(default_factory=dict)
     left: dict[ir.Node, str] = field(default_factory=dict)  # products that stay as they are, and why
+    grids: dict[Matrix, Grid] = field(default_factory=dict)
+    recipes: dict[Matrix, Recipe] = field(default_factory=dict)
+    uncalibrated: int = 0
+
+    def matrices(self, *ops: str) -> set[Matrix]:
+        return {matrix for node, matrices in self.readers.items() if op(node) in ops for matrix in matrices}
 
 
-def make_plan(program: Program, *, causal: bool, ids: Collection[str]) -> Plan:
+def find_weights(program: Program, ids: Collection[str]) -> Plan:
+    """The readers of every weight that could be quantized. `ids` names the inputs that hold tokens."""
     plan = Plan()
     for node in program.graph.all_nodes():
         if not (matrices := _matrices_of(node)):
             continue
         try:
-            _check(program, node, matrices, causal)
+            _check(node, matrices)
             plan.readers[node] = matrices
         except Refusal as refusal:
             plan.left[node] = str(refusal)
     while blocked := {node: reason for node in plan.readers if (reason := _other_reader(plan, node))}:
         plan.left |= blocked
         plan.readers = {node: matrices for node, matrices in plan.readers.items() if node not in blocked}
-    for node, matrices in plan.readers.items():
-        if op(node) in PRODUCTS:
-            plan.grids |= dict.fromkeys(matrices, _grid(program, facts.dtype(matrices[0].stored), causal))
     # Of the other tables only the vocabularies: those of positions and rotations are small, and sensitive.
-    for node, (table, *_) in plan.readers.items():
-        if table not in plan.grids and _comes_from(operands(node)[1], ids):
-            plan.grids[table] = ROWS
-    plan.readers = {node: matrices for node, matrices in plan.readers.items() if matrices[0] in plan.grids}
+    wanted = plan.matrices(*PRODUCTS)
+    wanted |= {table for node, (table, *_) in plan.readers.items() if _comes_from(operands(node)[1], ids)}
+    plan.readers = {node: matrices for node, matrices in plan.readers.items() if matrices[0] in wanted}
     plan.left = {node: reason for node, reason in plan.left.items() if op(node) in PRODUCTS}
     return plan
+
+
+def make_plan(program: Program, *, bits: int, causal: bool, ids: Collection[str], recipes: Recipes | None) -> Plan:
+    plan = find_weights(program, ids)
+    multiplied, tables = plan.matrices(*PRODUCTS), plan.matrices("Gather")
+    vocabularies = {table.channels for table in tables}
+    for group in connected(plan.readers.values()):
+        if recipes is not None:
+            if (found := _calibrated(group, recipes)) is not None:
+                plan.recipes |= found
+                continue
+            plan.uncalibrated += len(group)
+        if multiplied.isdisjoint(group):
+            plan.grids |= dict.fromkeys(group, ROWS)
+        elif bits == 4 and has_blocks(program, 4):
+            # The output layer's errors reach the logits undiminished.
+            is_output = any(matrix.channels in vocabularies for matrix in group) and has_blocks(program, 8)
+            form = (BLOCKS_8 if is_output or not has_four_bits(program, 4, len(group) > 1) else BLOCKS_4)[USUAL_BLOCK]
+            plan.recipes |= {matrix: _nearest(matrix, form) for matrix in group}
+        elif not (grid := _grid(program, facts.dtype(group[0].stored), causal)).block or has_blocks(program, 8):
+            plan.grids |= dict.fromkeys(group, grid)
+        elif program.target.standard_only:
+            stuck = (node for node, matrices in plan.readers.items() if matrices[0] in group and op(node) in PRODUCTS)
+            plan.left |= dict.fromkeys(stuck, f"blocks need opset {BLOCKED_OPSET}")
+        elif recipes is None:
+            lack = f"needs ONNX Runtime {EIGHT_BITS.since}, and the output is for {program.target.version}"
+            raise OptionError(f"--quantize int8 of this model {lack}; give a later --runtime, or leave the flag out")
+    chosen = plan.grids.keys() | plan.recipes.keys()
+    plan.readers = {node: matrices for node, matrices in plan.readers.items() if matrices[0] in chosen}
+    return plan
+
+
+def connected(groups: Iterable[Iterable[T]]) -> list[list[T]]:
+    """Joins the groups that overlap, in a fixed order."""
+    homes: dict[T, list[T]] = {}
+    for group in groups:
+        joined = list(dict.fromkeys(member for item in group for member in homes.get(item, [item])))
+        homes |= dict.fromkeys(joined, joined)
+    return list({id(home): home for home in homes.values()}.values())
+
+
+def _calibrated(group: list[Matrix], recipes: Recipes) -> dict[Matrix, Recipe] | None:
+    """None unless calibration has seen all of them, and gave them a form that one product can read."""
+    keys = list(map(recipe_key, group))
+    if not all(key in recipes for key in keys):
+        return None
+    found = [recipes[key] for key in keys]
+    if len({recipe and (recipe.form, recipe.smoothing) for recipe in found}) > 1:
+        return None
+    return {matrix: recipe for matrix, recipe in zip(group, found) if recipe}
+
+
+def _nearest(matrix: Matrix, form: Form) -> Recipe:
+    stored_as = scale_type(matrix.read(), form)
+    return Recipe(form, lambda: round_weights(matrix.read(), form, stored_as), stored_as)
 
 
 def _grid(program: Program, dtype: ir.DataType, causal: bool) -> Grid:
@@ -97,17 +160,9 @@ def _parts(weight: ir.Value, channel_axis: int) -> list[Matrix]:
     return []
 
 
-def _check(program: Program, node: ir.Node, matrices: list[Matrix], causal: bool) -> None:
+def _check(node: ir.Node, matrices: list[Matrix]) -> None:
     dtype = facts.dtype(matrices[0].stored)
     need(dtype in (F32, F16), f"it computes in {dtype.name.lower()}")
-    if op(node) in PRODUCTS and _grid(program, dtype, causal).block:
-        need(
-            program.target.has("ms.MatMulNBits") or program.ceiling >= BLOCKED_OPSET,
-            f"blocks need opset {BLOCKED_OPSET}",
-        )
-        if not program.target.standard_only and not program.target.computes(EIGHT_BITS):
-            lack = f"needs ONNX Runtime {EIGHT_BITS.since}, and the output is for {program.target.version}"
-            raise OptionError(f"--quantize int8 of this model {lack}; give a later --runtime, or leave the flag out")
     if op(node) == "Gemm":
         is_plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1 and not attribute(node, "transA", 0)
         need(is_plain, "it scales or transposes its operands")

@@ -1,4 +1,4 @@
-"""`--quantize int8`: products with weights, and vocabulary lookups, on 8-bit integers."""
+"""`--quantize`: products with weights, vocabulary lookups and convolutions, on integers."""
 
 from __future__ import annotations
 
@@ -11,132 +11,114 @@ import onnx_ir as ir
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.driver import rewrite
-from ...graph.nodes import attribute, attributes, describe, op, operands, optional, private_producer
+from ...graph.nodes import describe, op, operands, optional, private_producer
 from ...graph.program import Program
 from ...graph.rule import Replacement, RuleSet
 from ...readers.linear import without_bias
+from . import products
+from .convolutions import Convolutions, find_convolutions
+from .packing import Packer
 from .plan import PRODUCTS, Plan, make_plan
+from .recipes import Recipe, Recipes, recipe_key
+from .smoothing import smoothed
 from .weights import BLOCKS, CHANNELS, GPU_BLOCKS, ROWS, Matrix, Rounded, Rounder
 
-_INTEGER_ARITHMETIC = 4  # MatMulNBits' accuracy_level; at any other the CPU expands the whole weight in each run
-_ATTENTION_SETTINGS = ("num_heads", "scale", "unidirectional", "mask_filter_value")
-_BIAS_SLOTS = {"ms.DynamicQuantizeMatMul": 4, "ms.MatMulIntegerToFloat": 6, "ms.MatMulNBits": 5}
 _DESCRIPTIONS = {
-    CHANNELS: "by column",
+    CHANNELS: "per-channel",
     BLOCKS: f"in blocks of {BLOCKS.block}",
     GPU_BLOCKS: f"in symmetric blocks of {GPU_BLOCKS.block}",
     ROWS: "by embedding row",
 }
 
 
-def quantize(program: Program, *, causal: bool, ids: Collection[str]) -> None:
+def quantize(program: Program, *, bits: int, causal: bool, ids: Collection[str], recipes: Recipes | None) -> None:
     """`causal` says that the model is a decoder, and `ids` names its inputs that hold tokens."""
-    plan = make_plan(program, causal=causal, ids=ids)
-    program.notes += _notes(plan)
-    rules = RuleSet()
+    plan = make_plan(program, bits=bits, causal=causal, ids=ids, recipes=recipes)
+    found = find_convolutions(program)
+    calibrated = {node: recipe for node in found if recipes and (recipe := recipes.get(recipe_key(found[node])))}
+    program.notes += _notes(program, plan, list(calibrated.values()), f"int{bits}")
+    if found and recipes is None and sum(m.channels * m.depth for m in found.values()) > _size(plan) / 50:
+        program.notes.append(f"{len(found)} convolutions stay in floats; with --data they are quantized too")
+    rules, convolutions = RuleSet(), Convolutions(calibrated)
     rules.on(*PRODUCTS, "Gather", name="quantize")(_Quantizer(plan).replace)
     rules.on("Add", name="quantize")(_add_bias)
+    for name, replace in {"Conv": convolutions.convolve, "MaxPool": convolutions.pool, "Add": convolutions.add}.items():
+        rules.on(name, name="quantize")(replace)
     rewrite(program, rules)  # no folding yet: a weight looks private until its last reader is rewritten
 
 
-def _notes(plan: Plan) -> list[str]:
-    counts = Counter(plan.grids.values())
-    done = ", ".join(f"{counts[grid]} {text}" for grid, text in _DESCRIPTIONS.items() if counts[grid])
-    notes = [f"int8 weights: {done}" if done else "int8: no weight to quantize"]
-    if counts[GPU_BLOCKS]:
-        notes.append("int8: set ORT_FPA_INTB_GEMM=1 where the model runs, for CUDA's fast float16 x int8 GEMM")
+def _size(plan: Plan) -> int:
+    return sum(matrix.channels * matrix.depth for matrix in plan.matrices(*PRODUCTS))
+
+
+def _notes(program: Program, plan: Plan, convolutions: list[Recipe], flag: str) -> list[str]:
+    grids = Counter(plan.grids.values())
+    forms = Counter(str(recipe.form) for recipe in (*plan.recipes.values(), *convolutions))
+    done = [f"{count} {form}" for form, count in forms.most_common()]
+    done += [f"{grids[grid]} {'int8 ' * bool(forms)}{text}" for grid, text in _DESCRIPTIONS.items() if grids[grid]]
+    notes = [
+        f"{'quantized' if forms else 'int8'} weights: {', '.join(done)}" if done else f"{flag}: no weight to quantize"
+    ]
+    if program.target.on_gpu and plan.matrices(*PRODUCTS):
+        notes.append(f"{flag}: set ORT_FPA_INTB_GEMM=1 where the model runs, for CUDA's fast float16 x {flag} GEMM")
+    if plan.uncalibrated:
+        notes.append(f"{flag}: the data did not reach {plan.uncalibrated} weights, which are rounded without it")
     if plan.left:
         node, reason = next(iter(plan.left.items()))
         others = f" ({len(plan.left)} products are left in all)" if len(plan.left) > 1 else ""
-        notes.append(f"int8: {describe(node)} is not quantized: {reason}{others}")
+        notes.append(f"{flag}: {describe(node)} is not quantized: {reason}{others}")
     return notes
 
 
 class _Quantizer:
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.rounder = Rounder()
+        self._plan, self._rounder, self._packer = plan, Rounder(), Packer()
+        self._shared: set[ir.Value] = set()
 
     def replace(self, g: Builder, node: ir.Node) -> Replacement | None:
-        """Reads the weight as 8-bit integers."""
-        if (matrices := self.plan.readers.get(node)) is None:
+        """Reads the weight as integers."""
+        if (matrices := self._plan.readers.get(node)) is None:
             return None
-        parts = [self.rounder(g, matrix, self.plan.grids[matrix]) for matrix in matrices]
-        weight = parts[0] if len(parts) == 1 else Rounded._make(g.Concat(*values, axis=0) for values in zip(*parts))
+        recipes = [self._plan.recipes[matrix] for matrix in matrices if matrix in self._plan.recipes]
+        smoothing, depth = recipes[0].smoothing if recipes else None, matrices[0].depth
+        weight = _side_by_side(g, [self._rounded(g, matrix) for matrix in matrices])
         if op(node) == "Gather":
-            return _lookup(g, operands(node)[1], weight, matrices[0])
-        if op(node) == "ms.Attention":
-            return _attention(g, node, weight, matrices[0].depth)
-        return _product(g, operands(node)[0], weight, matrices[0].depth, optional(node, 2))
+            rows = products.lookup(g, operands(node)[1], weight, depth, facts.dtype(matrices[0].stored))
+            return g.Mul(rows, g.constant(smoothing.factors, facts.dtype(rows))) if smoothing else rows
+        x, bias = operands(node)[0], optional(node, 2)
+        if products.is_shared(x):  # Its last reader no longer sees the others.
+            self._shared.add(x)
+        is_shared = x in self._shared
+        if offsets := [recipe.bias for recipe in recipes if recipe.bias is not None]:
+            bias = g.add_bias(g.constant(np.concatenate(offsets), facts.dtype(x)), bias)
+        x, per_token = smoothed(g, x, smoothing) if smoothing else x, bool(recipes) and recipes[0].form.per_token
+        product = products.Product(x, weight, depth, bias, per_token, is_shared)
+        return products.attend(g, node, product) if op(node) == "ms.Attention" else products.multiply(g, product)
+
+    def _rounded(self, g: Builder, matrix: Matrix) -> Rounded:
+        if recipe := self._plan.recipes.get(matrix):
+            return self._packer(g, matrix, recipe)
+        return self._rounder(g, matrix, self._plan.grids[matrix])
+
+
+def _side_by_side(g: Builder, parts: list[Rounded]) -> Rounded:
+    if len(parts) == 1:
+        return parts[0]
+    widest = max((facts.dtype(part.scales) for part in parts), key=lambda dtype: dtype.itemsize)
+    return parts[0]._replace(
+        codes=g.Concat(*(part.codes for part in parts), axis=0),
+        scales=g.Concat(*(g.cast(part.scales, widest) for part in parts), axis=0),
+        zero_points=parts[0].zero_points and g.Concat(*(part.zero_points for part in parts), axis=0),
+    )
 
 
 def _add_bias(g: Builder, node: ir.Node) -> Replacement | None:
     """On the CPU, a product adds its bias while it turns its sums into floats."""
     x, bias = without_bias(node.outputs[0])
-    if (
-        bias is None
-        or not g.program.target.has_integer_products
-        or (product := private_producer(x, *_BIAS_SLOTS)) is None
-    ):
+    if bias is None or not g.program.target.has_integer_products:
         return None
-    *inputs, old_bias = (optional(product, index) for index in range(_BIAS_SLOTS[op(product)] + 1))
-    return g.copy(product, *inputs, bias) if old_bias is None else None
-
-
-def _is_blocked(weight: Rounded) -> bool:
-    return facts.rank(weight.codes) == 3
-
-
-def _joined_blocks(g: Builder, blocks: ir.Value, depth: int) -> ir.Value:
-    """The last two axes as one, without the padding of the last block."""
-    *rows, count, size = facts.shape(blocks)
-    return g.slice(g.reshape(blocks, (*rows, count * size)), len(rows), 0, depth)
-
-
-def _lookup(g: Builder, ids: ir.Value, table: Rounded, matrix: Matrix) -> ir.Value:
-    """Standard operators, which read every grid and, unlike GatherBlockQuantized, reject an id out of range."""
-    codes, scales, zero_points = (g.cast(g.Gather(part, ids), facts.dtype(table.scales)) for part in table)
-    last = [facts.rank(scales)]
-    rows = g.Mul(g.Sub(codes, g.Unsqueeze(zero_points, last)), g.Unsqueeze(scales, last))
-    return _joined_blocks(g, rows, matrix.depth) if _is_blocked(table) else rows
-
-
-def _product(g: Builder, x: ir.Value, weight: Rounded, depth: int, bias: ir.Value | None) -> ir.Value:
-    result = _block_product(g, x, weight, depth) if _is_blocked(weight) else _channel_product(g, x, weight)
-    return g.add_bias(result, bias)
-
-
-def _channel_product(g: Builder, x: ir.Value, weight: Rounded) -> ir.Value:
-    codes = g.transpose(weight.codes, [1, 0])
-    is_shared = sum(op(reader) in (*PRODUCTS, "DynamicQuantizeLinear") for reader in x.consumers()) > 1
-    if g.program.target.has_integer_products and not is_shared:
-        return g.op("ms.DynamicQuantizeMatMul", x, codes, weight.scales, weight.zero_points)
-    integers, scale, zero_point = g.multi("DynamicQuantizeLinear", 3, x)
-    if g.program.target.has_integer_products:  # query, key and value round their input once
-        return g.op("ms.MatMulIntegerToFloat", integers, codes, scale, weight.scales, zero_point, weight.zero_points)
-    sums = g.MatMulInteger(integers, codes, zero_point, weight.zero_points)
-    return g.Mul(g.cast(sums, facts.dtype(x)), g.Mul(scale, weight.scales))
-
-
-def _block_product(g: Builder, x: ir.Value, weight: Rounded, depth: int) -> ir.Value:
-    channels, _, block = facts.shape(weight.codes)
-    if g.program.target.standard_only:  # in the layout that runtimes turn into their own operator
-        parts = (_joined_blocks(g, weight.codes, depth), weight.scales, weight.zero_points)
-        return g.MatMul(x, g.DequantizeLinear(*(g.transpose(part, [1, 0]) for part in parts), axis=0, block_size=block))
-    settings = {"K": depth, "N": channels, "bits": 8, "block_size": block, "accuracy_level": _INTEGER_ARITHMETIC}
-    zero_points = None if g.program.target.on_gpu else weight.zero_points
-    return g.op("ms.MatMulNBits", x, weight.codes, weight.scales, zero_points, **settings)
-
-
-def _attention(g: Builder, node: ir.Node, weight: Rounded, depth: int) -> ir.Value:
-    """QAttention where it computes the same; otherwise the projection comes out, and the rest stays one operator."""
-    x, (bias, mask, _, score_bias) = operands(node)[0], (optional(node, index) for index in range(2, 6))
-    settings = {name: found for name, found in attributes(node).items() if name in _ATTENTION_SETTINGS}
-    channels = facts.static(facts.shape(weight.codes)[0])
-    widths = list(attribute(node, "qkv_hidden_sizes") or [channels // 3] * 3)
-    if _is_blocked(weight) or score_bias is not None or len(set(widths)) > 1:
-        parts = g.multi("Split", 3, _product(g, x, weight, depth, bias), widths, axis=-1)
-        return g.op("ms.MultiHeadAttention", *parts, None, mask, score_bias, **settings)
-    integers, scale, zero_point = g.multi("DynamicQuantizeLinear", 3, x)
-    inputs = (integers, g.transpose(weight.codes, [1, 0]), bias or np.zeros(channels, np.float32), scale, weight.scales)
-    return g.op("ms.QAttention", *inputs, mask, zero_point, weight.zero_points, **settings)
+    if (product := private_producer(x, *products.BIAS_SLOTS)) is None:
+        earlier, first = without_bias(x) if private_producer(x, "Add") else (x, None)
+        return g.Add(earlier, g.Add(first, bias)) if first and private_producer(earlier, "Mul") else None
+    *inputs, old_bias = (optional(product, index) for index in range(products.BIAS_SLOTS[op(product)] + 1))
+    return g.copy(product, *inputs, g.add_bias(bias, old_bias))

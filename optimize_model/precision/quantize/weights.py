@@ -1,8 +1,9 @@
-"""Rounds weights to 8 bits, one at a time while the model is written."""
+"""Rounds weights to 8 bits without calibration, one at a time while the model is written."""
 
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,16 +50,35 @@ class Matrix:
 
     @property
     def depth(self) -> int:
-        return facts.static(facts.shape(self.stored)[1 - self.channel_axis])
+        return math.prod(map(facts.static, facts.shape(self.stored))) // self.channels
+
+    def read(self) -> np.ndarray:
+        """(channels, depth). A convolution's input channels come last, as its kernel multiplies them."""
+        tensor = facts.fact(self.stored).tensor
+        assert tensor is not None
+        weights = np.moveaxis(np.moveaxis(tensor.numpy(), self.channel_axis, 0), 1, -1).astype(np.float32)
+        release(tensor)
+        return weights.reshape(self.channels, -1)
+
+    def as_stored(self, weights: np.ndarray) -> np.ndarray:
+        """The inverse of `read`."""
+        dims = list(map(facts.static, facts.shape(self.stored)))
+        dims.insert(0, dims.pop(self.channel_axis))
+        turned = np.moveaxis(weights.reshape(dims[0], *dims[2:], dims[1]), -1, 1)
+        return np.ascontiguousarray(np.moveaxis(turned, 0, self.channel_axis))
 
 
 class Rounded(NamedTuple):
     """`(codes - zero_points) * scales`. The codes are (channels, depth) or (channels, blocks, block), and the others
-    lack the last axis."""
+    lack the last axis. Without zero points, int8 codes are centred on 0, and uint8 codes on their middle."""
 
     codes: ir.Value
     scales: ir.Value
-    zero_points: ir.Value
+    zero_points: ir.Value | None
+    bits: int = 8
+    """At 4, each byte holds two codes, the first in its low half."""
+    int4_block: int | None = None
+    """Set where the codes have the standard's int4 type. No operator rearranges that, so they are (depth, channels)."""
 
 
 class Rounder:
@@ -76,10 +96,11 @@ class Rounder:
                 ("scales", facts.dtype(matrix.stored), dims[:-1]),
                 ("zero_points", grid.dtype, dims[:-1]),
             ]
-            self._made[matrix] = Rounded._make(
+            codes, scales, zero_points = (
                 g.lazy(functools.partial(self._part, matrix, grid, index), dtype, shape, f"{matrix.stored.name}.{name}")
                 for index, (name, dtype, shape) in enumerate(parts)
             )
+            self._made[matrix] = Rounded(codes, scales, zero_points)
         return self._made[matrix]
 
     def _part(self, matrix: Matrix, grid: Grid, index: int) -> np.ndarray:

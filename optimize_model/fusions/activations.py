@@ -23,7 +23,7 @@ _TANH_CUBIC = 0.044715
 
 @rules.on("Mul", "Add", "Sub", name="gelu")
 def fuse_activation(g: Builder, node: ir.Node) -> Replacement | None:
-    """GELU, its tanh form, SiLU and QuickGelu are one operator each."""
+    """Fuses GELU, its tanh approximation, SiLU and QuickGelu."""
     result = node.outputs[0]
     for value in upstream(result, _GATE_DISTANCE) if facts.is_float(result) else ():
         if (gate := producer(value, "Erf", "Tanh", "Sigmoid")) is None or not is_private(value):

@@ -18,7 +18,7 @@ rules = RuleSet()
 
 @rules.on(*RESHAPES, "GroupNormalization", "Mul", "Add", name="group-norm")
 def fuse_group_norm(g: Builder, node: ir.Node) -> Replacement | None:
-    """Normalizing groups of channels, then scaling and shifting each channel, is one operator."""
+    """Fuses GroupNorm, with its per-channel scale and bias."""
     if op(node) in ("Mul", "Add"):
         return _absorb(g, node)
     if op(node) == "GroupNormalization":

@@ -49,7 +49,7 @@ _MAX_COLUMNS = 1 << 16  # a norm needs a scale for each, whether or not the mode
 
 @rules.on("Mul", "Div", "Add", "Sub", name="layer-norm")
 def fuse_norm(g: Builder, node: ir.Node) -> Replacement | None:
-    """Layer and RMS normalization are one operator each, with their scale and shift."""
+    """Fuses LayerNorm and RMSNorm, with their scale and bias."""
     result = node.outputs[0]
     for value in upstream(result, _STATISTIC_DISTANCE) if facts.is_float(result) else ():
         for spread in read_spreads(value) if value is not result else ():

@@ -66,7 +66,7 @@ def _on_piece(view: View, width: int, piece: ir.Value) -> View:
 
 @rules.on(*LAYOUT, *SELECTIONS)
 def pack_projections(g: Builder, node: ir.Node) -> Replacement | None:
-    """Reordering the columns of a weight once saves reordering its product in every run."""
+    """Packs the Q, K and V projections into one weight matrix, in the order that attention reads."""
     packed = operands(node)[0]
     if (projection := read_projection(packed)) is None:
         return None

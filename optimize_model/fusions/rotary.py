@@ -227,7 +227,7 @@ def _keeps_columns(node: ir.Node) -> bool:
 
 @rules.on("Add", "Sub", "Concat", *RESHAPES, name="rotary")
 def fuse_rotation(g: Builder, node: ir.Node) -> Replacement | None:
-    """Turning pairs of columns by an angle for each token is a rotary embedding."""
+    """Fuses rotary position embeddings (RoPE)."""
     result = node.outputs[0]
     if not facts.is_float(result) or (rotation := _read(result)) is None:
         return None

@@ -28,7 +28,7 @@ def keep_last_logits(program: Program, *, causal: bool, vocabularies: Collection
                     "onnxruntime-genai pads on the right, and needs --genai instead"
                 )
             return
-    program.notes.append("the logits are not cut: no output is a decoder's (batch, length, vocabulary)")
+    program.notes.append("--last-token-logits did nothing: no output is a decoder's (batch, length, vocabulary)")
 
 
 def _cut_output(program: Program, graph: ir.Graph, index: int) -> None:

@@ -151,7 +151,7 @@ class _Judge:
         if replace(cleaned, comparison=reference.comparison).check(candidate).status != "passed":
             return None
         self._reference = cleaned
-        cause = f"the input contradicts itself: {stale}, and ONNX Runtime believes the record"
+        cause = f"the input contradicts itself: {stale}, and ONNX Runtime trusts the value_info"
         remedy = "export it again, or clear its value_info"
         return Diagnosis(
             f"{cause}; {remedy}",

@@ -79,7 +79,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
     winograd_runs = target.lacks_winograd and "winograd" not in options.disable
     plain = target.skip_norms_are_slow and "skip-layer-norm" in options.disable
     return [
-        Pass("dynamic-axes", "freeing the axes", action=actions.free_axes, when=options.dynamic_axes),
+        Pass("dynamic-axes", "making the axes dynamic", action=actions.free_axes, when=options.dynamic_axes),
         Pass(None, "inferring shapes", action=rewrite),  # so that the rules start with all the facts
         Pass(None, "inferring shapes", action=kernels.note_whether_it_loads),
         Pass("simplify", "simplifying", PREPARATION),
@@ -103,9 +103,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("padding", "removing unread padding", packing_mode.rules, packing_mode.plan, when=packed),
         Pass(None, "preparing for generation", RuleSet(), partial(generation.prepare, actions), options.genai),
         Pass(None, f"lowering for {target}", LOWERING),
-        Pass(
-            "channels-last", "putting channels last", None, channels_last.keep_channels_last, nhwc, channels_last.rules
-        ),
+        Pass("channels-last", "converting to NHWC", None, channels_last.keep_channels_last, nhwc, channels_last.rules),
         # Before the next fusions, which would take the embedding table and the biases as floats.
         Pass("quantize", "quantizing", action=actions.quantize, when=bool(options.quantize)),
         # After quantizing, whose calibration needs every token.
@@ -113,7 +111,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("last-real-token", "keeping the last logits", None, partial(generation.cut, actions), options.genai),
         Pass(
             "integer-fusions",
-            "fusing around integer products",
+            "fusing around int8 MatMuls",
             action=integers.fuse_around_integers,
             applies=integers.rules,
             when=target.has_integer_products,
@@ -124,12 +122,12 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("vocoders", "rearranging 1-D convolutions", VOCODERS, when=target.lacks_winograd),
         Pass("winograd", "transforming convolutions", WINOGRAD, actions.assume_usual_sides, target.lacks_winograd),
         Pass("upsample-conv", "convolving before upsampling", upsampling.rules, when=not winograd_runs),
-        Pass("input-int32", "narrowing the inputs", action=input_types.narrow_inputs, when=options.input_int32),
+        Pass("input-int32", "making inputs int32", action=input_types.narrow_inputs, when=options.input_int32),
         # A scale that goes into a layer's weights leaves that layer's bias next to the Skip operator.
         Pass("tidy", "tidying", RuleSet(FINAL, skip_norm.rules)),
         Pass(None, f"lowering for {target}", action=partial(rewrite, rules=rms_norm.rules)),
         Pass("tidy", "tidying", FINAL, start_afresh),  # again, so that optimizing the output changes nothing
-        Pass("shared-rows", "keeping inputs of one row", action=actions.keep_shared_rows, when=not options.genai),
+        Pass("shared-rows", "broadcasting single-row inputs", action=actions.keep_shared_rows, when=not options.genai),
         Pass(
             "load-time-fusions",
             "avoiding faulty load-time fusions",

@@ -119,14 +119,14 @@ def _program(
         step_limit=step_limit,
     )
     if opset < OLDEST:
-        program.notes.append(f"opset raised from {opset} to {OLDEST}, the oldest read")
+        program.notes.append(f"opset raised from {opset} to {OLDEST}, the oldest supported")
     program.ceiling = max(program.opset, min(program.ceiling, target.newest_opset, options.opset or program.ceiling))
     return program
 
 
 def _left_as_it_is(model: ir.Model, options: FusionOptions, target: Target) -> Rewritten:
     obstacle = (
-        f"opset {model.opset_imports['']} cannot be converted to {OLDEST}, the oldest read, with the same results"
+        f"opset {model.opset_imports['']} cannot be converted to {OLDEST}, the oldest supported, with the same results"
     )
     if flags := tradeoffs.chosen(options):
         raise OptionError(

@@ -9,7 +9,7 @@ _TRADEOFFS: dict[str, tuple[str, float | None]] = {
     "float16": ("computes in half precision", 0.03),
     "float16_io": ("float inputs and outputs are float16", 0.03),
     "quantize": ("matrix products use 8-bit integers", 0.5),
-    "qordered": ("matrix products use 8-bit integers, and lengths must be multiples of 16", 0.25),
+    "qordered": ("MatMuls use 8-bit integers, and lengths must be multiples of 16", 0.25),
     "gelu_approximation": ("GELU is approximated with tanh", 5e-3),
     "remove_padding": ("outputs at padding positions are zeros", None),
     "assume_right_padding": ("every mask must be ones followed by zeros", None),

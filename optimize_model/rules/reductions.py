@@ -15,7 +15,7 @@ rules = RuleSet()
 
 @rules.on("GlobalAveragePool")
 def pool_is_mean(g: Builder, node: ir.Node) -> Replacement | None:
-    """A global pool of one axis is a mean. That of a picture stays, since runtimes have faster layouts for it."""
+    """A global pool of one axis is a mean. That of an image stays, since runtimes have faster layouts for it."""
     (x,) = operands(node)
     return g.ReduceMean(x, [-1]) if facts.rank(x) == 3 else None
 

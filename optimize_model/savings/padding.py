@@ -54,7 +54,7 @@ def plan_packing(program: Program, *, zero_outputs: bool) -> None:
         except Refusal as refusal:
             reasons.append(str(refusal))
         else:
-            program.notes.append("row-wise work skips padded positions")
+            program.notes.append("per-token operators skip padding tokens")
             return
     if zero_outputs:
         program.notes.append(f"padding is not removed: {reasons[0] if reasons else 'no fused attention has a mask'}")
@@ -67,10 +67,10 @@ def _plan(program: Program, mask: ir.Value, attentions: list[ir.Node], zero_outp
     # Packing pays where whole layers can use it, and not for the keys of a cross-attention alone.
     queries = [operands(node)[0].producer() for node in attentions if demands.fill_of(node) is not None]
     reasons = [demands.of[node] for node in queries if node in demands.of]
-    need(reasons, f"no fused self-attention without a cache is masked by {describe(mask)}")
+    need(reasons, f"no fused self-attention without a KV cache is masked by {describe(mask)}")
     need(not isinstance(reasons[0], str), f"padded positions are needed, as {reasons[0]}")
     marked = {node: found for node, found in demands.of.items() if not isinstance(found, str)}
-    need(any(op(node) == "MatMul" and _packed_inputs(node, mask) for node in marked), "no product is left to save")
+    need(any(op(node) == "MatMul" and _packed_inputs(node, mask) for node in marked), "no MatMul would gain")
     packing = Packing(mask, frozenset().union(*marked.values()))
     need(
         not program.target.has("ms.RemovePadding") or packing.read <= {0},

@@ -19,7 +19,7 @@ from .rowwise import on_rows, row_inputs
 rules = RuleSet()
 
 _FEW = 8  # positions; so many are taken to be a small part of a length that only the run decides
-_NOTE = "the last products are computed only for the positions that are read"
+_NOTE = "the last MatMuls are computed only for the positions that are read"
 
 Selector = Callable[[ir.Value, int], ir.Value]  # takes the selected rows of a value, along the given axis
 

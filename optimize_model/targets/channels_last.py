@@ -32,7 +32,7 @@ def lower_group_norm(g: Builder, node: ir.Node) -> Replacement | None:
     """Only CUDA has a kernel. Elsewhere, InstanceNormalization with a Mul and an Add is as fast as any spelling."""
     x, gamma, beta = operands(node)
     need_kernel(g.program, "ms.GroupNorm", facts.dtype(x))
-    need(facts.rank(x) == 4, "GroupNorm takes only pictures")
+    need(facts.rank(x) == 4, "GroupNorm takes only 4-D tensors")
     result = g.op("ms.GroupNorm", g.transpose(x, TO_LAST), gamma, beta, **attributes(node), activation=0)
     return g.transpose(need_limits(result), TO_FIRST)
 
@@ -55,7 +55,7 @@ def group_norm_with_silu(g: Builder, node: ir.Node) -> Replacement | None:
 
 @rules.on("Conv", name="nhwc-conv")
 def nhwc_conv(g: Builder, node: ir.Node) -> Replacement | None:
-    """Convolutions, and the steps between them, keep their channels last as the group norms around them do."""
+    """Runs convolutions, and the operators between them, in NHWC like the GroupNorms around them."""
     x, weight = operands(node)[:2]
     if facts.rank(weight) != 4 or not facts.is_fixed(weight) or not (_is_turned(g, x) or _is_turned_later(node)):
         return None

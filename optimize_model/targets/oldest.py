@@ -72,7 +72,7 @@ def settle_oldest(model: ir.Model, target: Target, operators: list[Requirement])
     """Marks a finished model if an older runtime would get it wrong. The result is `silent` if no mark can tell."""
     opset = model.opset_imports.get("", opsets.OLDEST)
     needs = [
-        Requirement(OLDEST, "the oldest that can be written for"),
+        Requirement(OLDEST, "the oldest supported version"),
         *operators,
         Requirement(first_to_load(opset=opset), f"opset {opset}"),
         Requirement(first_to_load(opset=(mark := model.opset_imports.get(GATE_DOMAIN, 0))), f"{GATE_DOMAIN} {mark}"),

@@ -19,7 +19,7 @@ class Version(NamedTuple):
     def parse(cls, text: object) -> Version:
         found = re.fullmatch(r"v?(\d{1,4})\.(\d{1,4})([.+-][\w.+-]*)?", text.strip()) if isinstance(text, str) else None
         if found is None:
-            raise OptionError(f"{text!r} is no version of ONNX Runtime; give text such as '1.23' or '1.23.2'")
+            raise OptionError(f"{text!r} is not a version of ONNX Runtime; give text such as '1.23' or '1.23.2'")
         return cls(int(found[1]), int(found[2]))
 
 

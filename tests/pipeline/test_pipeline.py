@@ -57,7 +57,7 @@ def test_metadata_is_kept_and_ours_is_added():
     assert {entry.key: entry.value for entry in after.metadata_props} == {
         "licence": "MIT",
         "optimize_model.oldest_runtime": "1.19",
-        "optimize_model.oldest_runtime_reason": "the oldest that can be written for",
+        "optimize_model.oldest_runtime_reason": "the oldest supported version",
         "optimize_model.target": "onnx",
         "optimize_model.version": optimize_model.__version__,
     }

@@ -214,7 +214,7 @@ def test_last_token_logits_leaves_other_outputs_whole():
     model = encoder("", CAUSAL, "float[B,S,16] x2")
     result = rewritten(model, last_token_logits=True)
     assert_same(model, result.model, feeds_with(model, MASKS[:2]))
-    assert result.notes == ["the logits are not cut: no output is a decoder's (batch, length, vocabulary)"]
+    assert result.notes == ["--last-token-logits did nothing: no output is a decoder's (batch, length, vocabulary)"]
 
 
 def test_a_slice_with_int32_bounds_moves_onto_the_rows_that_are_read():

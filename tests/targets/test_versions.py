@@ -119,7 +119,7 @@ def test_the_installed_runtime_is_the_default_and_cannot_verify_for_a_later_one(
     ("source", "runtime", "cause"),
     [
         (BERT, "1.18", "give --runtime 1.19 or later"),
-        (BERT, "latest", "is no version"),
+        (BERT, "latest", "is not a version"),
         (EXPORTS / "bert-dynamo-sdpa-op23.onnx", "1.22", "has opset 23, and ONNX Runtime 1.22 loads 22 at most"),
     ],
 )

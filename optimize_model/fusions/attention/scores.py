@@ -98,7 +98,7 @@ def _ways_to_products(value: ir.Value) -> Iterator[list[_Link]]:
             pending += [[_Link(operand, links[0].operand), *links] for operand in _carriers(node)]
         except Refusal as refusal:
             reasons.append(refusal)
-    raise reasons[0] if reasons else Refusal("its scores are no product of queries and keys")
+    raise reasons[0] if reasons else Refusal("its scores are not a MatMul of queries and keys")
 
 
 def _swapped(view: View) -> View:
@@ -198,10 +198,10 @@ class _Reader:
             axis = facts.axis_of(node, -1) - facts.rank(link.result)
             is_last = index >= self.settled and axis == self.key_axis
             over_keys = is_last or self.rows_of(View.of(link.result), axis, index + 1)
-            need(over_keys, "it normalizes over another axis than that of the keys")
+            need(over_keys, "its Softmax is over another axis than the keys'")
             block.sink = link.sink and self._term(link.sink.logits, index)
         elif name == "Tanh":
-            need(not block.adjustments and not block.softcap, f"{describe(node)} caps the mask or bias as well")
+            need(not block.adjustments and not block.softcap, f"{describe(node)} soft-caps the mask or bias as well")
             block.softcap, block.scale = block.scale, 1.0
             need(block.softcap, "its scale is 0")
         elif any(op(earlier.node) == "Softmax" for earlier in self.links[:index]):
@@ -212,7 +212,7 @@ class _Reader:
             block.adjustments.append(Adjustment("Max", number=self._floor(link)))
         elif (found := scaled(link.result)) is not None:
             block.scale *= found[1]
-            need(found[1] > 0 or not block.adjustments, f"{describe(node)} turns the mask upside down")
+            need(found[1] > 0 or not block.adjustments, f"{describe(node)} flips the sign of the mask")
             block.adjustments += [Adjustment("Mul", number=found[1])] if block.adjustments else []
         else:
             term = self._term(link.other, index)
@@ -221,7 +221,7 @@ class _Reader:
             elif name in ("Mul", "Div"):
                 per_row = is_uniform(term.axes[-1]) and not block.softcap
                 masked = any(step.kind in ("keep", "drop", "Max") for step in block.adjustments)
-                need(per_row and not masked, f"{describe(node)} scales the scores in a way that no query can")
+                need(per_row and not masked, f"{describe(node)} scales the scores in a way that cannot go into Q")
             block.adjustments.append(Adjustment(name, term))
 
     def _floor(self, link: _Link) -> float:
@@ -230,7 +230,7 @@ class _Reader:
         low = facts.known_scalar(bounds[0]) if bounds else None
         unlimited = optional(node, 2) is None or (op(node) == "Clip" and _is_largest(operands(node)[2]))
         if low is None or not unlimited or not is_absolute(low, facts.dtype(link.result)):
-            raise Refusal(f"{describe(node)} limits the scores")
+            raise Refusal(f"{describe(node)} clips the scores")
         return low
 
     def _select(self, block: Block, link: _Link, index: int) -> None:
@@ -297,7 +297,7 @@ def _need_private(links: list[_Link], product: ir.Node) -> None:
 
 @rules.on("MatMul", name="attention")
 def fuse_attention(g: Builder, node: ir.Node) -> Replacement | None:
-    """Values weighed by a softmax of queries times keys are one attention operator."""
+    """Fuses self-attention and cross-attention, with their masks and KV cache."""
     return read_attention(g, node)
 
 

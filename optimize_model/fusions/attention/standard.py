@@ -44,7 +44,7 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
     if is_written and stays_standard and not any(producer(x, *LAYOUT, "Expand", "Concat") for x in node.inputs[1:3]):
         return None  # keys and values that come separated leave nothing to gain
     known = {"q_num_heads", "kv_num_heads", "softcap", "scale", "is_causal", "qk_matmul_output_mode"}
-    need(set(node.attributes) <= known | {"softmax_precision"} and len(node.inputs) <= 6, "it has further options")
+    need(set(node.attributes) <= known | {"softmax_precision"} and len(node.inputs) <= 6, "it has unknown options")
     need(not any(map(is_used, node.outputs[3:])), "its scores are read")
     query, *new = (separated(g, x, count) for x, count in zip(operands(node), (heads, kv_heads, kv_heads)))
     pasts = [optional(node, 4), optional(node, 5)]
@@ -63,7 +63,7 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
         masks.append(band(g, length, keys, 0 if pasts[0] is None else facts.shape(pasts[0])[2]))
     for mask in filter(None, masks):
         need(facts.dtype(mask) in (ir.DataType.BOOL, facts.dtype(query)), "its mask has an unusual type")
-        need(facts.shape(mask)[-1] == keys or not isinstance(facts.shape(mask)[-1], int), "its mask is short")
+        need(facts.shape(mask)[-1] == keys or not isinstance(facts.shape(mask)[-1], int), "its mask is too short")
         view = broadcast(g, read_operand(g, mask, scalable=False)[0], (batch, heads, length, keys))
         kind = "Add" if facts.is_float(mask) else "keep"
         block.adjustments.append(Adjustment(kind, reshaped(view, (*rows, keys)), -math.inf))

@@ -36,8 +36,8 @@ def write(g: Builder, block: Block, result_type: ir.DataType) -> tuple[View, dic
     size, value_size = (facts.static(view.shape[-1], "the head size") for view in (block.query, block.value))
     need(block.key.shape[-1] == size, "its queries and keys may differ in size")
     dtype = block.dtype
-    need(dtype in facts.FLOAT_TYPES, "its scores are no floats")
-    need(_SCALES[0] < abs(block.scale) < _SCALES[1], "its factors together do not fit the type")
+    need(dtype in facts.FLOAT_TYPES, "its scores are not floats")
+    need(_SCALES[0] < abs(block.scale) < _SCALES[1], "its combined scale is out of range")
     query, bias = _adjusted(g, block, heads, g.cast(build(g, heads.query(block.query)), dtype))
     batch, queries, _ = facts.shape(query)
     views = [heads.keys(block.key), heads.keys(block.value)]
@@ -112,7 +112,7 @@ def _adjusted(g: Builder, block: Block, heads: Heads, query: ir.Value) -> tuple[
         if operand is None:
             if step.kind == "Mul":
                 need(
-                    all(_fill(earlier) * step.number <= HIDES for earlier in block.adjustments), "the mask is weakened"
+                    all(_fill(earlier) * step.number <= HIDES for earlier in block.adjustments), "its mask is too weak"
                 )
             bias = bias and g.op(step.kind, bias, g.constant(max(step.number, lowest), dtype))
         elif step.kind in ("keep", "drop") and step.number == 0:
@@ -134,7 +134,7 @@ def _adjusted(g: Builder, block: Block, heads: Heads, query: ir.Value) -> tuple[
             bias = g.op(step.kind, bias, operand)
     for factor in zeroed:
         hides = bias is not None and hides_zeros(g, factor, bias)
-        need(hides, f"its scores are multiplied by {describe(factor)}, which is not shown to be a mask")
+        need(hides, f"its scores are multiplied by {describe(factor)}, which cannot be proved to be a mask")
         if is_normalized(block):
             bias = g.Where(g.cast(factor, ir.DataType.BOOL), bias, g.Min(bias, g.constant(floor_of(dtype), dtype)))
     return query, bias

@@ -16,7 +16,7 @@ rules = RuleSet()
 
 @rules.on("Gelu", "ms.Gelu", "ms.FastGelu", name="bias-gelu")
 def fuse_bias_gelu(g: Builder, node: ir.Node) -> Replacement | None:
-    """A GELU adds the bias before it by itself."""
+    """Fuses a bias and the GELU after it into BiasGelu or FastGelu."""
     if optional(node, 1) is not None or (parts := split_bias(g, private_producer(node.inputs[0], "Add"))) is None:
         return None
     name = "ms.FastGelu" if op(node) == "ms.FastGelu" or attribute(node, "approximate") == "tanh" else "ms.BiasGelu"

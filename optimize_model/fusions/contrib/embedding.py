@@ -41,7 +41,7 @@ class Lookup:
 
 @rules.on("Add", name="embed-layer-norm")
 def fuse_embedding(g: Builder, node: ir.Node) -> Replacement | None:
-    """Looking up words, positions and segments, adding them and normalizing the sum is one operator."""
+    """Fuses word, position and segment embeddings and their LayerNorm into EmbedLayerNormalization."""
     total, terms = node.outputs[0], _terms(node)
     if terms is None or not any(producer(term, "Gather") for term in terms) or facts.rank(total) != 3:
         return None

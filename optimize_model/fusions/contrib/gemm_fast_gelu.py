@@ -20,7 +20,7 @@ rules = RuleSet()
 
 @rules.on("Gelu", "ms.FastGelu")
 def gemm_fast_gelu(g: Builder, node: ir.Node) -> Replacement | None:
-    """A product with a weight and the tanh form of GELU after it are one node."""
+    """Fuses a MatMul and the tanh GELU after it into GemmFastGelu."""
     product = private_producer(node.inputs[0], "MatMul")
     if product is None or (op(node) == "Gelu" and attribute(node, "approximate") != "tanh"):
         return None

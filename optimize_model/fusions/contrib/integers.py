@@ -63,7 +63,7 @@ def _read_integer_product(g: Builder, value: ir.Value) -> _IntegerProduct | None
 
 @rules.on("ms.MultiHeadAttention")
 def integer_attention(g: Builder, node: ir.Node) -> Replacement | None:
-    """QAttention does the three integer projections of a quantized model by itself."""
+    """Fuses the three int8 projections of a quantized model into QAttention."""
     if len(node.inputs) > 5 or not only_first_output_used(node):  # it takes no bias for the scores, and another cache
         return None
     parts = [found for value in node.inputs[:3] if value is not None and (found := _read_integer_product(g, value))]

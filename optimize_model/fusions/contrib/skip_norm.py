@@ -60,7 +60,7 @@ def _is_ready(weight: ir.Value, node: ir.Node) -> bool:
 
 @rules.on("Add", name="skip-layer-norm")
 def fuse_skip_norm(g: Builder, node: ir.Node) -> Replacement | None:
-    """A norm adds the residual by itself, and hands the sum to its other readers."""
+    """Fuses a residual Add and the LayerNorm or RMSNorm after it into SkipLayerNormalization."""
     if (norm := norm_after(node)) is None:
         return None
     total, name, addition, bias = node.outputs[0], _SKIP_FORMS[op(norm)], node, None
@@ -113,7 +113,7 @@ def _data_and_skip(addition: ir.Node) -> tuple[ir.Value, ir.Value]:
 
 @rules.on(*_BIAS_INPUT, name="skip-layer-norm-bias")
 def fuse_skip_bias(g: Builder, node: ir.Node) -> Replacement | None:
-    """A Skip operator adds the bias of either operand by itself."""
+    """Fuses the bias of either operand into SkipLayerNormalization."""
     slot = _BIAS_INPUT[op(node)]
     if optional(node, slot) is not None or node.inputs[0] is node.inputs[1]:
         return None

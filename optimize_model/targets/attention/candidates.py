@@ -24,7 +24,7 @@ _KEY_MULTIPLE = 8
 
 
 def _need_multi_head(block: Description) -> None:
-    need(block.heads == block.kv_heads, "it has grouped heads")
+    need(block.heads == block.kv_heads, "it is grouped-query attention")
     need(not block.softcap and not block.sinks, "it has a soft cap or sinks")
     merged = facts.rank(block.key) == 3 and not block.pasts
     same_size = facts.width(block.key) == facts.width(block.value)
@@ -73,7 +73,7 @@ def grouped(block: Description) -> list[ir.Value]:
     need_kernel(g.program, "ms.GroupQueryAttention", block.dtype)
     need(block.is_merged and block.new_keys == block.queries, "it is cross-attention")
     need(facts.width(block.key) == facts.width(block.value), "its values are narrower than its keys")
-    need(block.size % HEAD_MULTIPLE == 0, f"its head size is no multiple of {HEAD_MULTIPLE}")
+    need(block.size % HEAD_MULTIPLE == 0, f"its head size is not a multiple of {HEAD_MULTIPLE}")
     # Several tokens after a past need `query_seqlens`, which only the causal kernel takes.
     need(block.causal or not _continues_batch(block), "it has a KV cache and is not causal")
     has_bias = block.bias is not None or block.key_mask is not None

@@ -52,7 +52,7 @@ def _expected(program: Program, node: ir.Node) -> tuple[str, bool, str]:
     if op(node) == "Attention" and facts.rank(operands(node)[0]) == 4:
         is_grouped = len({facts.shape(value)[1] for value in operands(node)[:2]}) > 1
     if not is_half and is_grouped:
-        return "unfused", False, "grouped heads have fused kernels only with --float16"
+        return "unfused", False, "grouped-query attention has fused kernels only with --float16"
     if bias is not None:
         return _with_bias(program, node, bias, is_half)
     mask = optional(node, {"ms.Attention": 3, "ms.MultiHeadAttention": 4}.get(op(node), len(node.inputs)))

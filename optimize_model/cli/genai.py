@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from ..bundles import genai
 from ..errors import OptimizeError, OptionError, VerificationError
 from ..models.decoders import cannot_run
-from ..storage import check_writable, is_among
+from ..pipeline.result import Statistics
+from ..storage import check_writable, is_among, load_model, stored_size
 from ..targets import Target
 from .display import Display
 from .report import Entry, attempt, is_report
@@ -30,6 +32,8 @@ def run_genai(
             entry = attempt(part.source, part.draft, arguments | {"options": part.options, "dry_run": False}, progress)
             names = {"input": str(part.origin), "output": output and str(output / part.draft.name)}
             entries.append(entry | names | {"written": False})
+            if entry["result"] and part.source != part.origin:
+                entry["result"]["before"] |= _figures(part.origin)
             if entry["error"]:
                 break
         else:
@@ -44,6 +48,12 @@ def run_genai(
     for entry in entries[-1:] if failed else entries:
         display.model(entry, one_of_many=len(folder.parts) > 1)
     return entries
+
+
+def _figures(origin: Path) -> dict[str, Any]:
+    """The report shows the user's file, and not what was assembled from it."""
+    found = Statistics.of(load_model(origin), stored_size(origin))
+    return dataclasses.asdict(found) | {"nodes": found.nodes, "fused_operators": found.fused_operators}
 
 
 def _check_report(report: Path, folder: genai.Folder, arguments: dict[str, Any]) -> None:

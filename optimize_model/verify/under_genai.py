@@ -28,11 +28,15 @@ from .result import Comparison, Verification
 _MEL_DEVIATION = 0.5
 
 
+def is_installed() -> bool:
+    return importlib.util.find_spec("onnxruntime_genai") is not None
+
+
 def check(
     folder: Path, decoder: Path, encoder: Path | None, signature: Signature, comparison: Comparison, target: Target
 ) -> tuple[Verification, list[str]]:
     """`decoder` and `encoder` are the originals. Returns warnings too."""
-    if importlib.util.find_spec("onnxruntime_genai") is None:
+    if not is_installed():
         return Verification("skipped", "onnxruntime-genai is not installed; install optimize-model[genai]"), []
     ports, config = ports_of(signature), json.loads((folder / "genai_config.json").read_bytes())["model"]
     on_cpu = target.on_gpu and not has_gpu()

@@ -74,14 +74,15 @@ def genai_config(
         },
     }
     if encoder is not None:
-        model["encoder"] = _encoder(encoder, target)
+        model["encoder"] = _encoder(encoder, sizes["hidden_size"], target)
     search = {"max_length": context, "past_present_share_buffer": capacity == CAPACITY, **settings.search()}
     return {"model": model, "search": search}
 
 
-def _encoder(encoder: ir.Model, target: Target) -> Json:
+def _encoder(encoder: ir.Model, decoder_width: int, target: Target) -> Json:
     states, *caches = (value.name or "" for value in encoder.graph.outputs)
-    width, heads = _dims(encoder.graph.outputs, states)[-1], _heads(encoder) or 1
+    declared, heads = _dims(encoder.graph.outputs, states)[-1:], _heads(encoder) or 1
+    width = next((dim for dim in declared if isinstance(dim, int)), decoder_width)
     return {
         "filename": ENCODER,
         "session_options": _session_options(target),

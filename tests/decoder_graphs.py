@@ -1,0 +1,113 @@
+"""One-layer decoders and a Whisper in the notation of `small_graphs`, and greedy generation as the original does it."""
+
+import json
+
+import numpy as np
+import onnx
+from attention_graphs import CAUSAL, DOTS, REAL, SOFTMAX, heads, hiding, repeated
+from harness import session_of
+from small_graphs import graph
+
+VOCABULARY, END = 40, 2
+OUTPUTS = {"y": "logits", "y1": "present_key", "y2": "present_value"}
+EMBEDDED = f"x = Gather(W{VOCABULARY}x32, input_ids);"
+PLAIN = REAL + CAUSAL + "seen = And(earlier, real);" + hiding("seen")
+# The position of each new token, (1, S): from the cache's length, as exports without position_ids have it.
+COUNTED = """
+    past_shape = Shape(past_key); ids_shape = Shape(input_ids); start = Gather(past_shape, 2)
+    count = Gather(ids_shape, 1); end = Add(start, count); places = Range(start, end, 1)
+    positions = Unsqueeze(places, [0]);
+"""
+
+
+def rope(size=16, stretch="stretch = Identity(1.0);"):
+    """Turns q_flat and k_flat into q and k_new."""
+    half = size // 2
+    angles = f"""{stretch} floats = Cast<to=1>(positions); far = Mul(floats, stretch); each = Unsqueeze(far, [1, 3])
+        angles = Mul(each, P{half}); both = Concat<axis=-1>(angles, angles); cos = Cos(both); sin = Sin(both);"""
+    return angles + "".join(
+        f"""{x}_a, {x}_b = Split<axis=-1>({x}_flat, [{half}, {half}]); {x}_minus = Neg({x}_b)
+        {x}_swapped = Concat<axis=-1>({x}_minus, {x}_a); {x}_cos = Mul({x}_flat, cos)
+        {x}_sin = Mul({x}_swapped, sin); {result} = Add({x}_cos, {x}_sin);"""
+        for x, result in (("q", "q"), ("k", "k_new"))
+    )
+
+
+def named(model, names):
+    for value in (*model.graph.input, *model.graph.output):
+        value.name = names.get(value.name, value.name)
+    for node in model.graph.node:
+        node.input[:], node.output[:] = ([names.get(name, name) for name in side] for side in (node.input, node.output))
+    return model
+
+
+def _projected(size, rest="y = MatMul(mixed, W32x40)"):
+    return f"""{SOFTMAX} o = MatMul(p, v); ot = Transpose<perm=[0,2,1,3]>(o); merged = Reshape(ot, [0, 0, {4 * size}])
+        attended = MatMul(merged, W{4 * size}x32); mixed = Add(attended, x); {rest}"""
+
+
+def decoder(scores=PLAIN, *, turn="", size=16, inputs="", embed=EMBEDDED, mask=True, opset=18, **rest):
+    """Four heads in two groups. `turn` makes q and k_new of q_flat and k_flat."""
+    caches = f"float[B,2,P,{size}] past_key, float[B,2,P,{size}] past_value"
+    query, key = ("q_flat", "k_flat") if turn else ("q", "k_new")
+    body = embed + heads(query, 4, size=size) + heads(key, 2, size=size) + heads("v_new", 2, size=size) + turn
+    body += "y1 = Concat<axis=2>(past_key, k_new); y2 = Concat<axis=2>(past_value, v_new);"
+    body += repeated("k", "y1", 2, size) + repeated("v", "y2", 2, size) + DOTS + scores + _projected(size, **rest)
+    tokens = "int64[B,S] input_ids, " + "int64[B,T] attention_mask, " * mask
+    return named(graph(tokens + inputs + caches, body, opset), OUTPUTS)
+
+
+def export(folder, model, **config):
+    folder.mkdir(parents=True, exist_ok=True)
+    onnx.save(model if isinstance(model, onnx.ModelProto) else onnx.load(model), folder / "model.onnx")
+    (folder / "config.json").write_text(json.dumps({"eos_token_id": END} | config))
+    return folder
+
+
+def whisper(folder, frames=3000):
+    """Optimum's three files. As there, the decoder with a past has no causal mask."""
+    encoder = "c = Conv<strides=[2]>(input_features, W32x4x2); t = Tanh(c); y = Transpose<perm=[0,2,1]>(t)"
+    first = heads("y1", source="encoder_hidden_states") + heads("y2", source="encoder_hidden_states")
+    first += "y = Gather(W40x40, input_ids)"
+    step = f"""{COUNTED} word = Gather(W40x32, input_ids); place = Gather(W100x32, positions); x = Add(word, place);
+        {heads("q") + heads("k_new") + heads("v_new")}
+        y1 = Concat<axis=2>(past_key, k_new); y2 = Concat<axis=2>(past_value, v_new); k = Identity(y1); v = Identity(y2)
+        {DOTS} s = Mul(dots, 0.3); {_projected(8, heads("asked", source="mixed"))}
+        keys_t = Transpose<perm=[0,1,3,2]>(past_encoder_key); match = MatMul(asked, keys_t)
+        shares = Softmax<axis=-1>(match); heard = MatMul(shares, past_encoder_value)
+        heard_t = Transpose<perm=[0,2,1,3]>(heard); sound = Reshape(heard_t, [0, 0, 32]); loud = Mul(sound, 9.0)
+        final = Add(loud, mixed); y = MatMul(final, W32x40)"""
+    caches = "float[B,4,P,8] past_key, float[B,4,P,8] past_value"
+    cross = "float[B,4,E,8] past_encoder_key, float[B,4,E,8] past_encoder_value"
+    files = {
+        "encoder_model": named(graph(f"float[B,4,{frames}] input_features", encoder), {"y": "last_hidden_state"}),
+        "decoder_model": named(
+            graph("int64[B,S] input_ids, float[B,E,32] encoder_hidden_states", first),
+            {"y": "logits", "y1": "present.0.encoder.key", "y2": "present.0.encoder.value"},
+        ),
+        "model": named(graph(f"int64[B,S] input_ids, {caches}, {cross}", step), OUTPUTS),
+    }
+    export(folder, files.pop("model"))
+    for name, model in files.items():
+        onnx.save(model, folder / f"{name}.onnx")
+    return folder
+
+
+def empty_caches(session, rows=1, tokens=0):
+    pasts = (spec for spec in session.get_inputs() if "past" in spec.name)
+    return {
+        spec.name: np.zeros((rows, spec.shape[1], tokens, spec.shape[3]), "f2" if "16" in spec.type else "f4")
+        for spec in pasts
+    }
+
+
+def greedy(model, prompt, steps):
+    """The tokens and their logits, each from a run on the whole text: no cache, batch or padding can go wrong."""
+    session, text, logits = session_of(model), list(prompt), []
+    for _ in range(steps):
+        ids = np.array([text])
+        feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(len(text))[None]}
+        feeds = {spec.name: (feeds | empty_caches(session))[spec.name] for spec in session.get_inputs()}
+        logits.append(session.run(["logits"], feeds)[0][0, -1])
+        text.append(int(logits[-1].argmax()))
+    return text[len(prompt) :], np.array(logits)

@@ -1,0 +1,214 @@
+"""What --genai does to a decoder's graph. Each result generates for a padded batch, with its caches bound in place."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from attention_graphs import REAL, hiding
+from decoder_graphs import CAUSAL, COUNTED, EMBEDDED, decoder, empty_caches, greedy, rope
+from harness import EXPORTS, rewritten, session_of
+
+from optimize_model.errors import OptionError
+
+PROMPTS, STEPS = ([5, 9, 3, 7, 11, 4, 8], [6], [12, 3, 3, 20]), 8
+GIVEN = {"inputs": "int64[B,S] position_ids, ", "embed": EMBEDDED + "positions = Identity(position_ids);"}
+SHARED = "past and present share one KV buffer"
+MASKED = REAL + CAUSAL + "seen = And(earlier, real);"
+
+
+def generated_logits(model, texts):
+    """(rows, steps, vocabulary). A buffer starts full of junk, which nothing may read."""
+    session = session_of(model)
+    names = {spec.name for spec in session.get_inputs()}
+    is_shared = any("max_sequence_length" in spec.shape for spec in session.get_inputs())
+    mask = np.arange(7) < np.array([[len(prompt)] for prompt in PROMPTS])
+    ids, found = np.zeros(mask.shape, np.int64), []
+    ids[mask] = np.concatenate(PROMPTS)
+    caches = empty_caches(session, len(PROMPTS), (7 + STEPS) * is_shared)
+    caches = {name: ort.OrtValue.ortvalue_from_numpy(cache + 7) for name, cache in caches.items()}
+    for step in range(STEPS):
+        positions = ((mask.cumsum(axis=1) - 1) * mask)[:, -ids.shape[1] :]
+        feeds = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "position_ids": positions}
+        binding = session.io_binding()
+        for name in names & feeds.keys():
+            binding.bind_cpu_input(name, np.ascontiguousarray(feeds[name]))
+        binding.bind_output("logits")
+        for name, cache in caches.items():
+            binding.bind_ortvalue_input(name, cache)
+            present = name.replace("past_key_values", "past").replace("past", "present")
+            binding.bind_ortvalue_output(present, cache) if is_shared else binding.bind_output(present)
+        session.run_with_iobinding(binding)
+        logits, *presents = binding.get_outputs()
+        caches = caches if is_shared else dict(zip(caches, presents))
+        found.append(logits.numpy())
+        ids, mask = np.array([[text[step]] for text in texts]), np.pad(mask, [(0, 0), (0, 1)], constant_values=True)
+    assert {logits.shape[1] for logits in found} == {1}
+    return np.concatenate(found, axis=1)
+
+
+def generating(model, tolerance=2e-5, source=None, **options):
+    result = rewritten(source or model, genai=True, context_length=64, **options)
+    texts, expected = zip(*(greedy(model, prompt, STEPS) for prompt in PROMPTS))
+    room = tolerance * np.abs(expected).max()
+    np.testing.assert_allclose(generated_logits(result.model, texts), expected, rtol=0, atol=room)
+    return result
+
+
+def note(result):
+    (line,) = (line for line in result.notes if "KV" in line)
+    return line
+
+
+def biased(bias):
+    return f"{MASKED} {bias} tilted = Add(dots, tilt); hidden = Where(seen, 0.0, -1e30); s = Add(tilted, hidden);"
+
+
+@pytest.mark.parametrize("name", ["gpt2-optimum-eager-op14", "llama-optimum-sdpa-op18", "gemma2-optimum-eager-op18"])
+def test_an_export_has_little_left_but_its_products(name):
+    result = generating(onnx.load(EXPORTS / f"{name}.onnx"))
+    attentions = [node for node in result.model.graph.node if node.op_type == "GroupQueryAttention"]
+    assert note(result).startswith(SHARED)
+    assert [(node.input[1], node.input[10:]) for node in attentions] == [("", [])] * 2  # packed, and with no bias
+    assert not {"RotaryEmbedding", "Cos", "Where", "Concat", "Split"} & set(result.ops)
+
+
+STANDARD_ROPE = """
+    floats = Cast<to=1>(positions); each = Unsqueeze(floats, [2]); angles = Mul(each, P8)
+    cos = Cos(angles); sin = Sin(angles)
+    q = RotaryEmbedding(q_flat, cos, sin); k_new = RotaryEmbedding(k_flat, cos, sin);
+"""
+# Like LongRoPE: all angles change once the text is long.
+STRETCH = "top = ReduceMax(positions); long = Greater(top, 40); stretch = Where(long, 0.5, 1.0);"
+ROPES = {
+    "given positions": (lambda: decoder(turn=rope(), **GIVEN), 0),
+    "counted positions": (lambda: decoder(turn=COUNTED + rope()), 0),
+    "the standard operator": (lambda: decoder(turn=STANDARD_ROPE, opset=23, **GIVEN), 0),
+    "too few columns for the kernel": (lambda: decoder(turn=COUNTED + rope(8), size=8), 2),
+    "a head size that needs padding": (lambda: decoder(turn=COUNTED + rope(12), size=12), 2),
+    "angles that follow the length": (lambda: decoder(turn=rope(stretch=STRETCH), **GIVEN), 2),
+    "on the queries alone": (lambda: decoder(turn=rope().replace("k_sin);", "k_flat);"), **GIVEN), 1),
+}
+
+
+@pytest.mark.parametrize("case", ROPES)
+def test_rope_moves_into_the_attention_where_it_is_a_table_of_positions(case):
+    make, left = ROPES[case]
+    result = generating(make())
+    assert (note(result).startswith(SHARED), result.ops["RotaryEmbedding"]) == (True, left)
+
+
+ALIBI = "far = Cast<to=1>(ahead); tilt = Mul(far, P4x1x1);"
+SHARING = {
+    "a window": lambda: decoder(MASKED + "near = Greater(ahead, -3); kept = And(seen, near);" + hiding("kept")),
+    "ALiBi": lambda: decoder(biased(ALIBI)),
+    "a table of counted positions": lambda: decoder(
+        embed=COUNTED + "word = Gather(W40x32, input_ids); place = Gather(W30x32, positions); x = Add(word, place);"
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SHARING)
+def test_each_row_of_a_shared_buffer_has_its_own_positions(case):
+    tokens = 30 if "table" in case else 64
+    assert note(generating(SHARING[case]())) == f"{SHARED}, of up to {tokens} tokens"
+
+
+PEEK = "m = ReduceMax<keepdims=0>(y2); z = Mul(m, 0.0); more = Add(mixed, z); y = MatMul(more, W32x40)"
+COPYING = {
+    "reads the cache": (lambda: decoder(rest=PEEK), {}),
+    "depends on more than the mask": (
+        lambda: decoder(biased("size = ReduceMean(x, [2]); tilt = Unsqueeze(size, [1]);")),
+        {},
+    ),
+    "does not go straight into a fused attention": (lambda: decoder(turn=COUNTED + rope()), {"disable": ["attention"]}),
+}
+
+
+@pytest.mark.parametrize("reason", COPYING)
+def test_a_cache_that_cannot_be_shared_is_copied_and_the_report_says_why(reason):
+    make, options = COPYING[reason]
+    line = note(generating(make(), **options))
+    assert line.startswith("each step copies the KV cache: ")
+    assert reason in line
+
+
+@pytest.mark.parametrize(
+    ("scores", "reason"),
+    [
+        (REAL + hiding("real"), "is not causal"),
+        (biased("place = Cast<to=1>(row); bent = Mul(place, place); tilt = Mul(bent, P4x1x1);"), "than distances"),
+    ],
+    ids=["bidirectional", "absolute bias"],
+)
+def test_attention_that_a_buffer_would_change_keeps_its_copy(scores, reason):
+    result = rewritten(decoder(scores), genai=True)
+    assert reason in note(result)
+    assert not any("max_sequence_length" in spec.shape for spec in session_of(result.model).get_inputs())
+
+
+def test_cuda_shares_a_buffer_only_in_float16():
+    assert note(rewritten(decoder(), "cuda", genai=True)).endswith("a shared buffer needs --float16")
+    assert note(rewritten(decoder(), "cuda", genai=True, float16=True)).startswith(SHARED)
+
+
+def test_a_float16_cache_that_is_widened_for_its_attention_is_shared():
+    model = decoder()
+    for value in (*model.graph.input[2:], *model.graph.output[1:]):
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    nodes, make = [], onnx.helper.make_node
+    for node in model.graph.node:
+        if node.op_type == "Concat":
+            nodes.append(make("Cast", [node.input[1]], [f"{node.input[1]}_half"], to=onnx.TensorProto.FLOAT16))
+            node.input[1] += "_half"
+        elif node.input[0].startswith("present"):
+            nodes.append(make("Cast", [node.input[0]], [f"{node.input[0]}_wide"], to=onnx.TensorProto.FLOAT))
+            node.input[0] += "_wide"
+        nodes.append(node)
+    model.graph.CopyFrom(
+        onnx.helper.make_graph(nodes, "g", model.graph.input, model.graph.output, model.graph.initializer)
+    )
+    assert note(generating(model, 5e-3)).startswith(SHARED)
+
+
+def test_a_model_that_appends_in_place_already_is_taken_as_it_is():
+    model = decoder(turn=rope(), **GIVEN)
+    first = rewritten(model, genai=True, context_length=64)
+    second = generating(model, source=first.model)
+    assert (note(second).startswith(SHARED), second.ops) == (True, first.ops)
+
+
+def test_grouped_attention_that_counts_the_slots_of_its_cache_keeps_its_copy():
+    model = decoder()
+    assert "copies" in note(generating(model, source=rewritten(model).model))
+
+
+def test_logits_that_were_cut_to_the_last_position_become_those_of_the_last_real_token():
+    model = decoder()
+    cut = rewritten(model, last_token_logits=True)
+    assert any("pad batches on the left" in line for line in cut.notes)
+    generating(model, source=cut.model)
+
+
+def test_the_work_after_the_last_attention_is_done_for_one_token():
+    result = generating(decoder())
+    kinds = [node.op_type for node in result.model.graph.node]
+    assert "MatMul" not in kinds[kinds.index("GroupQueryAttention") : kinds.index("GatherND")]
+
+
+def test_quantized_projections_are_packed_with_the_same_numbers():
+    packed, apart = (
+        rewritten(decoder(), genai=True, quantize="int8", disable=names) for names in ([], ["pack-projections"])
+    )
+    texts = [range(STEPS)] * len(PROMPTS)
+    assert apart.ops["MatMulNBits"] - packed.ops["MatMulNBits"] == 2
+    np.testing.assert_allclose(generated_logits(packed.model, texts), generated_logits(apart.model, texts), atol=1e-4)
+
+
+def test_projections_that_something_else_reads_are_not_packed():
+    result = generating(decoder(rest="a = Concat<axis=2>(mixed, v_new_raw); y = MatMul(a, W64x40)"))
+    assert all(result.inputs("GroupQueryAttention")[:3])
+
+
+def test_an_input_that_genai_cannot_feed_is_named():
+    with pytest.raises(OptionError, match="nothing to feed its input 'gain'"):
+        rewritten(decoder(inputs="float[1] gain, "), genai=True)

@@ -1,10 +1,10 @@
-"""Time full-size models before and after optimize-model, beside ONNX Runtime's optimizer and onnxscript.
+"""Time full-size models before and after optimize-model, beside OpenVINO, ONNX Runtime's optimizer and onnxscript.
 
 All run in one process, in interleaved rounds, on 2 threads, with the runtime's own optimizations on. A figure is
 the median over the rounds of the original's time divided by the output's. An output that is wrong is not timed.
 
-The models come from export_models.py. The peers need onnxscript and torch, and --chart needs matplotlib. Their
-outputs are kept in FOLDER/peers; ours are made afresh on every run. Exits 1 if one of ours is unusable.
+The models come from export_models.py. The peers need openvino, onnxscript and torch, and --chart needs matplotlib.
+The peers' outputs are kept in FOLDER/peers; ours are made afresh on every run. Exits 1 if one of ours is unusable.
 """
 
 import argparse
@@ -22,7 +22,20 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 from benchmark_report import Outcome, Row, draw_chart, markdown_table
-from contenders import ONNXSCRIPT, ORT_TOOL, OURS, Disqualified, make_ours, make_with_onnxscript, make_with_ort_tool
+from contenders import (
+    ONNXSCRIPT,
+    OPENVINO,
+    ORT_TOOL,
+    OURS,
+    TUNED,
+    Disqualified,
+    make_ours,
+    make_tuned,
+    make_with_onnxscript,
+    make_with_ort_tool,
+    open_with_openvino,
+    require,
+)
 from export_models import DEFAULT_FOLDER, RECIPES
 from workloads import WORKLOADS, Feeds, Workload, accepted
 
@@ -34,6 +47,10 @@ ORIGINAL, PUBLISHED = "original", "published int8 file"
 # The largest difference, relative to the output's largest magnitude. The one for int8 only tells a broken model
 # from a quantized one; --json has the figure measured.
 EXACT_TOLERANCE, FLOAT16_TOLERANCE, INT8_TOLERANCE = 2e-4, 0.03, 0.5
+
+LOUDNESS_TOLERANCE, FRAME = 0.05, 2400
+
+PEERS = {"openvino": OPENVINO, "onnxruntime": ORT_TOOL, "onnxscript": ONNXSCRIPT, "published": PUBLISHED}
 
 Run = Callable[[], list[np.ndarray]]
 
@@ -50,14 +67,17 @@ def open_session(path: Path, target: str) -> ort.InferenceSession:
     return session
 
 
-def load_and_run(path: Path, target: str, feeds: Feeds) -> tuple[Run, list[np.ndarray]]:
+def load_and_run(path: Path, target: str, feeds: Feeds, in_openvino: bool = False) -> tuple[Run, list[np.ndarray]]:
     fault = "does not load"
     try:
-        session = open_session(path, target)
+        if in_openvino:
+            run = open_with_openvino(path, feeds, THREADS)
+        else:
+            session = open_session(path, target)
+            run = partial(session.run, None, accepted(session, feeds))
         fault = "does not run"
-        run = partial(session.run, None, accepted(session, feeds))
         return run, run()
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
+    except Exception as error:  # the runtimes' errors share no narrower base
         raise Disqualified(fault, str(error).strip()) from error
 
 
@@ -66,9 +86,17 @@ def promised(workload: Workload, feeds: Feeds, outputs: list[np.ndarray]) -> lis
     first, *rest = outputs
     if "--remove-padding" in workload.flags:
         first = first[feeds["attention_mask"] == 1]
+    if workload.model.is_chaotic:
+        return [loudness(first)]
     if "--last-token-logits" in workload.flags:
         first = first[:, -1:]
     return [first, *rest]
+
+
+def loudness(waveform: np.ndarray) -> np.ndarray:
+    """Of each frame. Rounding changes the phases of a chaotic vocoder, but hardly this."""
+    frames = waveform.ravel()[: waveform.size // FRAME * FRAME].reshape(-1, FRAME)
+    return np.sqrt(np.square(frames).mean(axis=1))
 
 
 def largest_difference(expected: list[np.ndarray], actual: list[np.ndarray], tolerance: float) -> float:
@@ -100,10 +128,19 @@ def time_interleaved(runs: dict[str, Run], rounds: int) -> dict[str, np.ndarray]
 def peers(workload: Workload, folder: Path, target: str) -> dict[str, Callable[[], Path]]:
     makers: dict[str, Callable[[], Path]] = {ORT_TOOL: partial(make_with_ort_tool, workload.model, folder, target)}
     if target == "cpu":
+        makers = {OPENVINO: lambda: folder / workload.model.file} | makers
         makers[ONNXSCRIPT] = partial(make_with_onnxscript, workload.model, folder)
     if workload.published:
         makers[PUBLISHED] = lambda: folder / workload.published
     return makers
+
+
+def contenders(workload: Workload, args: argparse.Namespace, scratch: Path) -> dict[str, Callable[[], Path]]:
+    makers: dict[str, Callable[[], Path]] = {OURS: partial(make_ours, workload, args.folder, args.target, scratch)}
+    if args.tune:
+        makers[TUNED] = partial(make_tuned, workload, args.folder, args.target, scratch, THREADS)
+    chosen = {PEERS[key] for key in args.peers}
+    return makers | {name: make for name, make in peers(workload, args.folder, args.target).items() if name in chosen}
 
 
 def measure(workload: Workload, makers: dict[str, Callable[[], Path]], args: argparse.Namespace) -> Row:
@@ -117,10 +154,12 @@ def measure(workload: Workload, makers: dict[str, Callable[[], Path]], args: arg
     expected = promised(workload, feeds, outputs)
     for name, make in makers.items():
         tolerance = FLOAT16_TOLERANCE if args.target == "cuda" else EXACT_TOLERANCE
-        if workload.quantized and name in (OURS, PUBLISHED):
+        if workload.quantized and name in (OURS, TUNED, PUBLISHED):
             tolerance = INT8_TOLERANCE
+        elif workload.model.is_chaotic:
+            tolerance = LOUDNESS_TOLERANCE
         try:
-            run, outputs = load_and_run(make(), args.target, feeds)
+            run, outputs = load_and_run(make(), args.target, feeds, name == OPENVINO)
             difference = largest_difference(expected, promised(workload, feeds, outputs), tolerance)
             runs[name], outcomes[name] = run, Outcome(difference=difference)
         except Disqualified as failure:
@@ -160,7 +199,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     parser.add_argument("folder", nargs="?", type=Path, default=DEFAULT_FOLDER, help="default: %(default)s")
     parser.add_argument("--only", default="", metavar="REGEX", help="rows to run, by their text in any case")
     parser.add_argument("--rounds", type=int, default=15, help="default: %(default)s")
-    parser.add_argument("--no-peers", action="store_true", help="time only the original and ours")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all")
+    parser.add_argument("--no-peers", dest="peers", action="store_const", const=[], help="only the original and ours")
+    parser.add_argument("--tune", action="store_true", help="add a column for optimize-model --tune")
     parser.add_argument("--target", choices=PROVIDERS, default="cpu", help="cuda compares float16 outputs on a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure there")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw a bar chart")
@@ -184,13 +225,13 @@ def main() -> int:
     if PROVIDERS[args.target] not in ort.get_available_providers():
         sys.exit("error: --target cuda needs onnxruntime-gpu and a GPU; this ONNX Runtime has no CUDA provider")
     check_models(workloads, args.folder)
+    if "openvino" in args.peers and args.target == "cpu":
+        require("openvino")
     ort.set_default_logger_severity(3)
     rows = []
     for workload in workloads:
         with tempfile.TemporaryDirectory() as scratch:
-            ours = partial(make_ours, workload, args.folder, args.target, Path(scratch))
-            rivals = {} if args.no_peers else peers(workload, args.folder, args.target)
-            rows.append(measure(workload, {OURS: ours, **rivals}, args))
+            rows.append(measure(workload, contenders(workload, args, Path(scratch)), args))
         show_progress(rows[-1])
     print(markdown_table(rows))
     if args.json:
@@ -199,7 +240,7 @@ def main() -> int:
         args.json.write_text(json.dumps(results, indent=1) + "\n")
     if args.chart:
         draw_chart(rows, args.chart)
-    return int(any(row.outcomes[OURS].fault for row in rows))
+    return int(any(outcome.fault for row in rows for name, outcome in row.outcomes.items() if name in (OURS, TUNED)))
 
 
 if __name__ == "__main__":

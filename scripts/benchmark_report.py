@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from contenders import OURS
+from contenders import OURS, TUNED
 
 
 @dataclass
@@ -44,9 +44,10 @@ def draw_chart(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     ours = [row.outcomes[OURS].speedup or 0 for row in rows]
-    best = [max((o.speedup or 0 for name, o in row.outcomes.items() if name != OURS), default=0) for row in rows]
+    peers = [name for name in contender_names(rows) if name not in (OURS, TUNED)]
+    best = [max((o.speedup or 0 for name, o in row.outcomes.items() if name in peers), default=0) for row in rows]
     series = [(OURS, ours, "#1f6fb2", -0.2)]
-    if contender_names(rows) != [OURS]:
+    if peers:
         series.append(("fastest peer with right results", best, "#b4b9c0", 0.2))
     figure = Figure(figsize=(9, 1.2 + 0.42 * len(rows)), layout="constrained")
     axes = figure.subplots()

@@ -4,14 +4,19 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
+import onnx
 import onnxruntime as ort
-from workloads import Model, Workload
+from workloads import Feeds, Model, Workload
 
 OURS, ORT_TOOL, ONNXSCRIPT = "optimize-model", "ONNX Runtime's optimizer", "onnxscript"
+OPENVINO, TUNED = "OpenVINO", "with --tune"
 
 # Left on, these make ONNX Runtime's optimizer write operators that the CPU provider cannot load.
 CUDA_ONLY_FUSIONS = ["group_norm", "skip_group_norm", "nhwc_conv", "bias_add", "bias_splitgelu", "packed_qkv"]
@@ -42,6 +47,27 @@ def make_ours(workload: Workload, folder: Path, target: str, scratch: Path) -> P
     return output
 
 
+def make_tuned(workload: Workload, folder: Path, target: str, scratch: Path, threads: int) -> Path:
+    """Tuned on the very inputs that are timed."""
+    original, samples, own = folder / workload.model.file, scratch / "inputs.npz", scratch / "tuned"
+    own.mkdir()
+    names = {value.name for value in onnx.load(original, load_external_data=False).graph.input}
+    np.savez(samples, **{name: array for name, array in workload.feeds(original).items() if name in names})
+    flags = (*workload.flags, "--tune", f"--threads={threads}", f"--sample-inputs={samples}")
+    return make_ours(replace(workload, flags=flags), folder, target, own)
+
+
+def open_with_openvino(path: Path, feeds: Feeds, threads: int) -> Callable[[], list[np.ndarray]]:
+    """The original in another runtime. Left to itself, that would compute in bfloat16 where the CPU can."""
+    sys.modules.setdefault("openvino_telemetry", None)  # or the import sends a usage event to Intel
+    import openvino
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    fed = {name: feeds[name] for port in request.model_inputs for name in port.names & feeds.keys()}
+    return lambda: list(request.infer(fed, share_outputs=True).values())
+
+
 def make_with_ort_tool(model: Model, folder: Path, target: str) -> Path:
     output = cache_path(model, folder, f"onnxruntime-{ort.__version__}-{target}")
     flags = ["--use_gpu", "--float16"] if target == "cuda" else [f"--disable_{name}" for name in CUDA_ONLY_FUSIONS]
@@ -59,7 +85,7 @@ def make_with_onnxscript(model: Model, folder: Path) -> Path:
 def require(package: str) -> None:
     # Otherwise a missing package would be recorded as the peer's failure.
     if not find_spec(package):
-        sys.exit(f"error: making the peers' outputs needs {package}: install it, or pass --no-peers")
+        sys.exit(f"error: the peers need {package}: install it, or choose others with --peers")
 
 
 def cache_path(model: Model, folder: Path, tool: str) -> Path:

@@ -20,6 +20,7 @@ class Model:
     ort_type: str
     heads: int = 0
     hidden: int = 0
+    is_chaotic: bool = False  # rounding alone changes its waveform
 
 
 @dataclass(frozen=True)
@@ -143,25 +144,22 @@ VAE = Model("vae/model.onnx", "vae")
 UNET = Model("unet/model.onnx", "unet")
 RESNET = Model("resnet50/model.onnx", "vit")
 WAV2VEC2 = Model("wav2vec2/model.onnx", "bert", 12, 768)
-KOKORO = Model("kokoro/model.onnx", "bert", 12, 768)
+KOKORO = Model("kokoro/model.onnx", "bert", 12, 768, is_chaotic=True)
 PIPER = Model("piper/model.onnx", "bert", 2, 192)
 
 PADDED = partial(text, np.linspace(16, 128, 16).round().astype(int).tolist())
 PARAGRAPH = partial(text, [128])
 AUDIO = partial(array, "input_features", (1, 80, 3000))
 INT8 = ("--quantize", "int8")
-PLAIN_NORMS = ("--disable", "skip-layer-norm")
 
 WORKLOADS = [
     Workload("MiniLM, 1x16", MINILM, partial(text, [16])),
     Workload("MiniLM (dynamo), 1x512", MINILM_DYNAMO, partial(text, [512])),
-    Workload("MiniLM (dynamo), 1x512", MINILM_DYNAMO, partial(text, [512]), PLAIN_NORMS),
     Workload("MiniLM, padded 16x128", MINILM, PADDED, ("--remove-padding",)),
     Workload("MiniLM, padded 16x128", MINILM, PADDED, ("--remove-padding", *INT8), "minilm/model_quantized.onnx"),
     Workload("Reranker, padded 16x128", RERANKER, PADDED),
     Workload("Reranker, unpadded 16x128", RERANKER, partial(text, [128] * 16)),
     Workload("BERT-base, 1x128", BERT, PARAGRAPH),
-    Workload("BERT-base, 1x128", BERT, PARAGRAPH, PLAIN_NORMS),
     Workload("BERT-base (dynamo), 1x128", BERT_DYNAMO, PARAGRAPH),
     Workload("DistilGPT2, 128-token prompt", DISTILGPT2, partial(prompt, 128)),
     Workload("DistilGPT2, one token after 128", DISTILGPT2, partial(token_after, 128)),

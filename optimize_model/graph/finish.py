@@ -10,7 +10,7 @@ from .dims import Dim, as_atom
 from .driver import NAME_MARK
 from .facts import array, fact, fact_of_tensor, is_constant, set_fact
 from .nodes import CORE, MICROSOFT, REFUSAL, attribute, describe, op
-from .program import Program
+from .program import EVERYTHING, Program
 
 
 def finish(program: Program) -> ir.Model:
@@ -27,6 +27,8 @@ def finish(program: Program) -> ir.Model:
     _name_uniquely(program.graph, nodes, [*constants, *local])
     for value, graph in (dict.fromkeys(constants, program.graph) | local).items():
         graph.initializers.add(value)
+    if EVERYTHING in program.disabled:  # the runtime would plan its buffers by our shapes
+        return model
     names = _names_for_widths(program.graph)
     for node in nodes:
         for value in node.outputs:

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from ..targets import Target
 
 
+EVERYTHING = "all"  # what `--disable` takes for all other names
+
+
 @dataclass(frozen=True)
 class Step:
     """One rewrite that was applied."""

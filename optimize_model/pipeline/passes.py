@@ -13,13 +13,24 @@ from ..fusions.contrib import gemm_fast_gelu as gemm
 from ..fusions.cuda import diffusion, packed_heads, packing_mode, qordered
 from ..graph.driver import rewrite
 from ..graph.finish import start_afresh
-from ..graph.program import Program
+from ..graph.program import EVERYTHING, Program
 from ..graph.rule import RuleSet
 from ..interface import input_types
 from ..models.signature import Kind, Signature
 from ..options import FusionOptions
 from ..rules import CANONICAL, FINAL, indexing, products
-from ..savings import padding, ragged, rows, segments, transposed_1d, upsampling, winograd, winograd_1d
+from ..savings import (
+    padding,
+    pointwise,
+    ragged,
+    rows,
+    segments,
+    transposed_1d,
+    unmasked,
+    upsampling,
+    winograd,
+    winograd_1d,
+)
 from ..targets import (
     CPU,
     Target,
@@ -77,8 +88,10 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
     packed = options.remove_padding and target.has("ms.RemovePadding")
     nhwc = target.has("ms.NhwcConv")
     winograd_runs = target.lacks_winograd and "winograd" not in options.disable
+    branches_on_mask = target.has_flash_without_mask and unmasked.KEEP_MASK in options.disable
     plain = target.skip_norms_are_slow and "skip-layer-norm" in options.disable
     return [
+        Pass(None, "reading", action=_disable_everything, when=EVERYTHING in options.disable),
         Pass("dynamic-axes", "making the axes dynamic", action=actions.free_axes, when=options.dynamic_axes),
         Pass(None, "inferring shapes", action=rewrite),  # so that the rules start with all the facts
         Pass(None, "inferring shapes", action=kernels.note_whether_it_loads),
@@ -116,10 +129,15 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
             applies=integers.rules,
             when=target.has_integer_products,
         ),
+        # Before the biases go into the operators after them.
+        Pass(
+            "linear-as-conv", "writing linear layers as convolutions", pointwise.rules, when=target.has_blocked_layout
+        ),
+        Pass("skip-full-mask", "branching on the mask", unmasked.rules, when=branches_on_mask),
         Pass("contrib-fusions", "fusing residuals and biases", RUNTIME_FUSIONS),
         Pass("plain-norm", "keeping the norms plain", plain_norms.rules, when=plain),
         Pass("cuda-fusions", "fusing for CUDA", CUDA_FUSIONS, when=target.on_gpu),
-        Pass("vocoders", "rearranging 1-D convolutions", VOCODERS, when=target.lacks_winograd),
+        Pass("vocoders", "rearranging 1-D convolutions", VOCODERS, when=target.has_blocked_layout),
         Pass("winograd", "transforming convolutions", WINOGRAD, actions.assume_usual_sides, target.lacks_winograd),
         Pass("upsample-conv", "convolving before upsampling", upsampling.rules, when=not winograd_runs),
         Pass("input-int32", "making inputs int32", action=input_types.narrow_inputs, when=options.input_int32),
@@ -147,13 +165,21 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
     ]
 
 
+def _disable_everything(program: Program) -> None:
+    program.disabled |= frozenset(optional_names())
+
+
 def optional_names() -> dict[str, str]:
     """Every rule and pass that `--disable` accepts, with its line for `--list-passes`.
 
     Of the rules that share a name, the first speaks for all.
     """
     table = passes(CPU, Actions(FusionOptions(), Signature(Kind.OTHER, (), ())))
-    named: dict[str, str] = {}
+    named = {
+        EVERYTHING: "Every other name, so that the nodes stay as they are.",
+        pointwise.KEEP_MATMUL: "Text models keep MatMul. Without this, their wide linear layers are 1x1 convolutions.",
+        unmasked.KEEP_MASK: "Attention applies its mask. Without this, a batch with no padding takes flash attention.",
+    }
     for rule in RuleSet(CANONICAL, *(rules for stage in table for rules in (stage.rules, stage.applies) if rules)):
         if not rule.required:
             named.setdefault(rule.name, rule.reason)

@@ -1,12 +1,14 @@
 """Times the original and the optimized model in alternation, so that a busy machine slows both alike."""
 
+import contextlib
 import os
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 
@@ -15,7 +17,7 @@ from ..models.signature import Role, Signature
 from ..targets import Target
 from .noise import fix_noise
 from .process import Refused, RuntimeMissing
-from .samples import Restrictions, Sample, draw
+from .samples import Feeds, Restrictions, Sample, draw
 from .sampling import accepted_runs
 from .scenarios import Scenario, fit
 from .session import Session, has_gpu
@@ -24,6 +26,8 @@ from .user_inputs import read_arrays, run_user_sample
 _TOKENS, _SPOKEN_TOKENS = 128, 48
 _SECONDS = 3.0
 _MIN_ROUNDS, _MAX_ROUNDS = 7, 200
+_WARM_UP_RUNS = 2  # the runtime plans its memory in the first, and allocates that in the second
+_CLEAR_LEAD = 7  # a sign test: the squared lead of one side, for each round, that chance gives once in 100 times
 _NOISY = 0.1  # the distance between the quartiles, as a share of the ratio
 _SLOWER = 0.97
 
@@ -72,6 +76,67 @@ class Timing:
         return []
 
 
+class Loaded(NamedTuple):
+    session: Session
+    feeds: Feeds
+
+
+class Stopwatch:
+    """Times models on one sample: the user's inputs, or a typical one that the first model loaded accepts."""
+
+    def __init__(self, signature: Signature, target: Target, user_inputs: Path | None, workload: Workload) -> None:
+        self._signature, self._target, self._user_inputs, self._workload = signature, target, user_inputs, workload
+        self.threads = workload.threads or _cores()
+        self.sample: Sample | None = None
+
+    def load(self, model: Path | onnx.ModelProto) -> Loaded:
+        with _explaining_obstacles():
+            if self._target.on_gpu and not has_gpu():
+                raise NotTimed(
+                    "timing a model for CUDA needs a GPU; run this with optimize-model[gpu] where there is one"
+                )
+            edits = [fix_noise] if self._signature.random else []  # noise can decide how much work there is
+            session = Session(model, self._target, edits, threads=self.threads)
+            if self.sample is None and self._user_inputs:
+                self.sample, _ = run_user_sample(self._user_inputs, read_arrays(self._user_inputs), session)
+            self.sample = self.sample or _typical_sample(session, self._signature, self._workload)
+            feeds = session.cast(self.sample.feeds)
+            for _ in range(_WARM_UP_RUNS):
+                session.run(feeds)
+        return Loaded(session, feeds)
+
+    def rounds(self, first: Loaded, second: Loaded, seconds: float) -> Iterator[tuple[float, float]]:
+        """The milliseconds of both. They take turns to go first."""
+        deadline = time.perf_counter() + seconds
+        for turn in range(_MAX_ROUNDS):
+            if turn >= _MIN_ROUNDS and time.perf_counter() > deadline:
+                return
+            order = -1 if turn % 2 else 1
+            with _explaining_obstacles():
+                before, after = [session.milliseconds(feeds) for session, feeds in (first, second)[::order]][::order]
+            yield before, after
+
+    def gain(self, first: Loaded, second: Loaded, threshold: float) -> float:
+        """How many times faster the second is. Stops once it is clear on which side of the threshold that lies."""
+        ratios: list[float] = []
+        for before, after in self.rounds(first, second, 2 * _SECONDS):
+            ratios.append(before / after)
+            lead = sum(1 if ratio >= threshold else -1 for ratio in ratios)
+            if lead**2 >= _CLEAR_LEAD * len(ratios):
+                break
+        return statistics.median(ratios)
+
+
+@contextlib.contextmanager
+def _explaining_obstacles() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeMissing as missing:
+        raise NotTimed(str(missing)) from missing
+    except Refused as refusal:
+        raise NotTimed(f"{refusal}; try a smaller --batch or --length, or pass --sample-inputs") from refusal
+
+
 def benchmark(
     original: Path | onnx.ModelProto,
     optimized: Path | onnx.ModelProto,
@@ -80,40 +145,22 @@ def benchmark(
     user_inputs: Path | None = None,
     workload: Workload | None = None,
     progress: Callable[[str], object] = lambda detail: None,
-    profile: bool = True,
 ) -> Timing:
     """On the user's inputs, or on a typical sample. Both models are in memory at once."""
-    workload = workload or Workload()
-    threads = workload.threads or _cores()
-    try:
-        if target.on_gpu and not has_gpu():
-            raise NotTimed("timing a model for CUDA needs a GPU; run this with optimize-model[gpu] where there is one")
-        edits = [fix_noise] if signature.random else []  # noise can decide how much work there is
-        sessions = [Session(model, target, edits, threads=threads) for model in (original, optimized)]
-        if user_inputs:
-            sample, _ = run_user_sample(user_inputs, read_arrays(user_inputs), sessions[0])
-        else:
-            sample = _typical_sample(sessions[0], signature, workload)
-        feeds = [session.cast(sample.feeds) for session in sessions]
-        for session, fed in zip(sessions, feeds):  # Also warms up.
-            session.run(fed)
-        times: tuple[list[float], list[float]] = ([], [])
-        deadline = time.perf_counter() + _SECONDS
-        for turn in range(_MAX_ROUNDS):
-            if turn >= _MIN_ROUNDS and time.perf_counter() > deadline:
-                break
-            progress(f"round {turn + 1}")
-            for side in (turn % 2, 1 - turn % 2):
-                times[side].append(sessions[side].milliseconds(feeds[side]))
-        progress("profiling")
-        shares = [_shares(session.profile(fed)) if profile else {} for session, fed in zip(sessions, feeds)]
-    except RuntimeMissing as missing:
-        raise NotTimed(str(missing)) from missing
-    except Refused as refusal:
-        raise NotTimed(f"{refusal}; try a smaller --batch or --length, or pass --sample-inputs") from refusal
-    before, after = map(statistics.median, times)
-    low, _, high = statistics.quantiles(b / a for b, a in zip(*times))
-    return Timing(before, after, before / after, sample.label, threads, len(times[0]), (low, high), *shares)
+    stopwatch = Stopwatch(signature, target, user_inputs, workload or Workload())
+    first, second = stopwatch.load(original), stopwatch.load(optimized)
+    times = []
+    for pair in stopwatch.rounds(first, second, _SECONDS):
+        times.append(pair)
+        progress(f"round {len(times)}")
+    progress("profiling")
+    with _explaining_obstacles():
+        shares = [_shares(session.profile(feeds)) for session, feeds in (first, second)]
+    before, after = map(statistics.median, zip(*times))
+    low, _, high = statistics.quantiles(b / a for b, a in times)
+    assert stopwatch.sample is not None
+    label = stopwatch.sample.label
+    return Timing(before, after, before / after, label, stopwatch.threads, len(times), (low, high), *shares)
 
 
 def _cores() -> int:

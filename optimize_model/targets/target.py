@@ -103,6 +103,11 @@ class Target:
         return self.provider == "cpu"
 
     @property
+    def has_blocked_layout(self) -> bool:
+        """On x86, the CPU provider runs 2-D convolutions on blocks of channels (NCHWc), with its fastest kernels."""
+        return self.provider == "cpu"
+
+    @property
     def has_integer_products(self) -> bool:
         """Whether activations can be quantized as the model runs, in products that also add their bias."""
         return self.has("ms.DynamicQuantizeMatMul")

@@ -1,24 +1,26 @@
+import itertools
+
+import onnx
 import pytest
 from command import call, refusal, reported
 from harness import BERT
 
 from optimize_model import FusionOptions, optimize
 from optimize_model.pipeline import tuning
-from optimize_model.runtime.timing import Timing
+from optimize_model.runtime.timing import Stopwatch
 from optimize_model.storage import load_model
 
 
-def costing(monkeypatch, costs, quartiles=None):
+def costing(monkeypatch, costs, noise=(1,)):
     """A clock by which a model takes 100 ms, and more for each of these operators that it holds."""
 
-    def milliseconds(path):
+    def load(self, path):
         return 100 + sum(costs.get(name, 0) for name in {node.op_type for node in load_model(path).graph})
 
-    def benchmark(first, second, *args, **settings):
-        before, after = milliseconds(first), milliseconds(second)
-        return Timing(before, after, before / after, "", 1, 7, quartiles or (before / after,) * 2, {}, {})
+    def rounds(self, first, second, seconds):
+        return ((first * factor, second) for factor in itertools.islice(itertools.cycle(noise), 21))
 
-    monkeypatch.setattr(tuning, "benchmark", benchmark)
+    monkeypatch.setattr(tuning, "Stopwatch", type("Costs", (Stopwatch,), {"load": load, "rounds": rounds}))
     monkeypatch.setattr("optimize_model.runtime.timing._MAX_ROUNDS", 7)
 
 
@@ -34,17 +36,17 @@ def test_slower_fusions_are_left_out_and_the_flags_repeat_the_bytes(monkeypatch,
     assert len(list(tmp_path.iterdir())) == 2
 
 
-@pytest.mark.parametrize(("cost", "quartiles"), [(0.5, None), (10, (0.8, 1.2))], ids=["small", "noisy"])
-def test_a_doubtful_gain_changes_nothing(monkeypatch, cost, quartiles):
-    costing(monkeypatch, {"SkipLayerNormalization": cost}, quartiles)
+@pytest.mark.parametrize(("cost", "noise"), [(0.5, (1,)), (0, (1.5, 1, 0.9))], ids=["small", "noisy"])
+def test_a_doubtful_gain_changes_nothing(monkeypatch, cost, noise):
+    costing(monkeypatch, {"SkipLayerNormalization": cost}, noise)
     result = optimize(BERT, tune=True, verify=False)
     assert result.model == optimize(BERT, verify=False).model
     assert any("leave --tune out" in note for note in result.notes)
 
 
 def test_required_fusions_are_kept(monkeypatch):
-    costing(monkeypatch, {"Attention": 50})
-    assert "Attention" in optimize(BERT, tune=True, require_fused=True, verify=False).fused_operators
+    costing(monkeypatch, {"Attention": 50, "MultiHeadAttention": 50})
+    assert optimize(BERT, tune=True, require_fused=True, verify=False).fully_optimized
 
 
 def test_the_command_tunes_on_the_workload_given(monkeypatch, tmp_path):
@@ -64,3 +66,26 @@ def test_padding_that_was_to_be_removed_stays_removed(monkeypatch):
     costing(monkeypatch, {"Loop": 50, "Attention": 50})
     result = optimize(BERT, options=FusionOptions(remove_padding=True), tune=True, verify=False)
     assert result.attention.fused and "unread-padding" in result.rules
+
+
+def test_a_result_that_stays_slower_gives_way_to_the_original_nodes(monkeypatch, tmp_path):
+    costing(monkeypatch, {"LayerNormalization": 10, "SkipLayerNormalization": 10})
+    result = optimize(BERT, tmp_path / "tuned.onnx", tune=True)
+    assert not result.rules and not result.fused_operators and result.verification.status == "passed"
+    assert any("pass --disable all in place" in note for note in result.notes)
+    assert call(BERT, tmp_path / "again.onnx", "--disable", "all").exit_code == 0
+    assert (tmp_path / "again.onnx").read_bytes() == (tmp_path / "tuned.onnx").read_bytes()
+
+
+def test_a_flag_that_asks_for_a_change_outranks_speed(monkeypatch):
+    costing(monkeypatch, {"LayerNormalization": 10, "SkipLayerNormalization": 10})
+    result = optimize(BERT, options=FusionOptions(input_int32=True), tune=True, verify=False)
+    assert result.model.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.INT32
+
+
+def test_forms_that_no_default_writes_are_tried(monkeypatch):
+    costing(monkeypatch, {"Conv": -10, "If": -10})
+    monkeypatch.setattr("optimize_model.savings.pointwise._MIN_WIDTH", 16)
+    result = optimize(BERT, tune=True)
+    assert {"linear-as-conv", "skip-full-mask"} <= set(result.rules) and result.verification.status == "passed"
+    assert any("--disable plain-matmul,pack-projections,always-mask in place" in note for note in result.notes)

@@ -24,7 +24,7 @@ from ...graph.nodes import (
 from ...graph.ops import NORMS
 from ...graph.rule import Replacement, RuleSet
 from ...readers.linear import split_bias
-from ...savings.usual_sizes import follows_signal
+from ...readers.signals import follows_signal
 from ...targets.kernels import need_kernel
 from ...targets.plain_norms import plain_norm
 

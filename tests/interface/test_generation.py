@@ -11,25 +11,33 @@ from harness import EXPORTS, rewritten, session_of
 from optimize_model.errors import OptionError
 
 PROMPTS, STEPS = ([5, 9, 3, 7, 11, 4, 8], [6], [12, 3, 3, 20]), 8
+SECOND_TURN, CAPACITY = ([4], [9, 9, 7], [30, 5]), 20
 GIVEN = {"inputs": "int64[B,S] position_ids, ", "embed": EMBEDDED + "positions = Identity(position_ids);"}
 SHARED = "past and present share one KV buffer"
 MASKED = REAL + CAUSAL + "seen = And(earlier, real);"
 
 
-def generated_logits(model, texts):
-    """(rows, steps, vocabulary). A buffer starts full of junk, which nothing may read."""
+def turns_of(texts):
+    """What each run adds to each row: the prompts, single tokens, and at last a second turn of uneven lengths."""
+    steps = [[[text[step]] for text in texts] for step in range(STEPS - 1)]
+    return [PROMPTS, *steps, SECOND_TURN]
+
+
+def generated_logits(model, turns, *, whole_mask=False):
+    """(rows, turns, vocabulary). A buffer starts full of junk, which nothing may read."""
     session = session_of(model)
     names = {spec.name for spec in session.get_inputs()}
     is_shared = any("max_sequence_length" in spec.shape for spec in session.get_inputs())
-    mask = np.arange(7) < np.array([[len(prompt)] for prompt in PROMPTS])
-    ids, found = np.zeros(mask.shape, np.int64), []
-    ids[mask] = np.concatenate(PROMPTS)
-    caches = empty_caches(session, len(PROMPTS), (7 + STEPS) * is_shared)
+    caches = empty_caches(session, len(turns[0]), CAPACITY * is_shared)
     caches = {name: ort.OrtValue.ortvalue_from_numpy(cache + 7) for name, cache in caches.items()}
-    for step in range(STEPS):
+    mask, found = np.zeros((len(turns[0]), 0), np.int64), []
+    for turn in turns:
+        real = np.arange(max(map(len, turn))) < np.array([[len(tokens)] for tokens in turn])
+        ids, mask = np.zeros(real.shape, np.int64), np.concatenate([mask, real], axis=1)
+        ids[real] = np.concatenate(turn)
         positions = ((mask.cumsum(axis=1) - 1) * mask)[:, -ids.shape[1] :]
-        feeds = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "position_ids": positions}
-        binding = session.io_binding()
+        fed = np.pad(mask, [(0, 0), (0, CAPACITY - mask.shape[1])]) if whole_mask else mask
+        feeds, binding = {"input_ids": ids, "attention_mask": fed, "position_ids": positions}, session.io_binding()
         for name in names & feeds.keys():
             binding.bind_cpu_input(name, np.ascontiguousarray(feeds[name]))
         binding.bind_output("logits")
@@ -41,16 +49,16 @@ def generated_logits(model, texts):
         logits, *presents = binding.get_outputs()
         caches = caches if is_shared else dict(zip(caches, presents))
         found.append(logits.numpy())
-        ids, mask = np.array([[text[step]] for text in texts]), np.pad(mask, [(0, 0), (0, 1)], constant_values=True)
     assert {logits.shape[1] for logits in found} == {1}
     return np.concatenate(found, axis=1)
 
 
-def generating(model, tolerance=2e-5, source=None, **options):
+def generating(model, tolerance=2e-5, source=None, whole_mask=False, **options):
     result = rewritten(source or model, genai=True, context_length=64, **options)
     texts, expected = zip(*(greedy(model, prompt, STEPS) for prompt in PROMPTS))
-    room = tolerance * np.abs(expected).max()
-    np.testing.assert_allclose(generated_logits(result.model, texts), expected, rtol=0, atol=room)
+    after = [greedy(model, [*row[0], *row[1][:-1], *row[2]], 1)[1] for row in zip(PROMPTS, texts, SECOND_TURN)]
+    found = generated_logits(result.model, turns_of(texts), whole_mask=whole_mask)
+    np.testing.assert_allclose(found, np.hstack([expected, after]), rtol=0, atol=tolerance * np.abs(expected).max())
     return result
 
 
@@ -68,7 +76,7 @@ def test_an_export_has_little_left_but_its_products(name):
     result = generating(onnx.load(EXPORTS / f"{name}.onnx"))
     attentions = [node for node in result.model.graph.node if node.op_type == "GroupQueryAttention"]
     assert note(result).startswith(SHARED)
-    assert [(node.input[1], node.input[10:]) for node in attentions] == [("", [])] * 2  # packed, and with no bias
+    assert [(node.input[1], node.input[10]) for node in attentions] == [("", "")] * 2  # packed, and with no bias
     assert not {"RotaryEmbedding", "Cos", "Where", "Concat", "Split"} & set(result.ops)
 
 
@@ -110,7 +118,8 @@ SHARING = {
 @pytest.mark.parametrize("case", SHARING)
 def test_each_row_of_a_shared_buffer_has_its_own_positions(case):
     tokens = 30 if "table" in case else 64
-    assert note(generating(SHARING[case]())) == f"{SHARED}, of up to {tokens} tokens"
+    result = generating(SHARING[case]())
+    assert (note(result), result.ops["ConstantOfShape"]) == (f"{SHARED}, of up to {tokens} tokens", 0)
 
 
 PEEK = "m = ReduceMax<keepdims=0>(y2); z = Mul(m, 0.0); more = Add(mixed, z); y = MatMul(more, W32x40)"
@@ -144,6 +153,10 @@ def test_attention_that_a_buffer_would_change_keeps_its_copy(scores, reason):
     result = rewritten(decoder(scores), genai=True)
     assert reason in note(result)
     assert not any("max_sequence_length" in spec.shape for spec in session_of(result.model).get_inputs())
+
+
+def test_the_mask_may_be_as_long_as_the_buffer_as_for_cuda_graphs():
+    generating(decoder(turn=COUNTED + rope()), whole_mask=True)
 
 
 def test_cuda_shares_a_buffer_only_in_float16():
@@ -199,9 +212,9 @@ def test_quantized_projections_are_packed_with_the_same_numbers():
     packed, apart = (
         rewritten(decoder(), genai=True, quantize="int8", disable=names) for names in ([], ["pack-projections"])
     )
-    texts = [range(STEPS)] * len(PROMPTS)
+    turns = turns_of([range(STEPS)] * len(PROMPTS))
     assert apart.ops["MatMulNBits"] - packed.ops["MatMulNBits"] == 2
-    np.testing.assert_allclose(generated_logits(packed.model, texts), generated_logits(apart.model, texts), atol=1e-4)
+    np.testing.assert_allclose(generated_logits(packed.model, turns), generated_logits(apart.model, turns), atol=1e-4)
 
 
 def test_projections_that_something_else_reads_are_not_packed():

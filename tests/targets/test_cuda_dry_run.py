@@ -110,6 +110,14 @@ def test_it_runs_at_every_shape_on_the_kernels_that_the_report_names(name, tmp_p
     assert not (unfused and options.items() >= RIGHT.items())
 
 
+@pytest.mark.parametrize("name", ["gpt2-optimum-eager-op14", "gemma2-optimum-eager-op18"])
+def test_a_decoder_for_genai_takes_flash_attention_and_no_host_copy(name, tmp_path):
+    onnx.save(rewritten(EXPORTS / f"{name}.onnx", "cuda", genai=True, **HALF).model, path := tmp_path / "model.onnx")
+    command = [*shlex.split(os.environ["CUDA_DRY_RUN"]), path, "--json", "--past", "0,3", "--queries", "1,13"]
+    outcome = json.loads(subprocess.run(command, capture_output=True, text=True).stdout)
+    assert (outcome["failures"], outcome["memcpy"], list(outcome["kernels"])) == ([], 0, ["GroupQueryAttention:flash"])
+
+
 def test_the_cases_cover_every_operator_that_is_written_for_cuda():
     held = {("ms." if node.domain else "") + node.op_type for name in CASES for node in written(name).model.graph.node}
     assert {name for name, record in OPERATORS.items() if record.cuda} - held - NOT_RUN == set()

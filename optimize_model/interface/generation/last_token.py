@@ -113,5 +113,5 @@ def _for_last_token(editor: Editor, value: ir.Value) -> ir.Value:
         return g.cast(g.reshape(g.shape_tensor(sizes), facts.shape(value)), facts.dtype(value))
     if editor.mask is None:
         return g.slice(value, 1, editor.length - 1, editor.length)
-    last = g.Sub(g.Min(editor.lengths(), g.shape_tensor([editor.length])), g.constant([1]))
+    last = g.Sub(editor.new_lengths(), g.constant([1]))
     return g.Unsqueeze(g.GatherND(value, last, batch_dims=1), [1])

@@ -63,10 +63,20 @@ class Editor:
         assert self.mask is not None
         return self.g.ReduceSum(self.g.cast(self.mask, ir.DataType.INT64), [1], keepdims=1)
 
+    def new_lengths(self) -> ir.Value:
+        """(batch, 1): the real ones among each row's new tokens, which end where the longest row does.
+
+        That need not be the mask's end: for CUDA graphs, GenAI feeds a mask as long as the buffer.
+        """
+        assert self.mask is not None
+        g, mask = self.g, self.g.cast(self.mask, ir.DataType.INT64)
+        columns_left = g.CumSum(g.ReduceMax(mask, [0], keepdims=1), g.constant(1), reverse=1)
+        is_new = g.LessOrEqual(columns_left, g.shape_tensor([self.length]))
+        return g.ReduceSum(g.Mul(mask, g.cast(is_new, ir.DataType.INT64)), [1], keepdims=1)
+
     def starts(self) -> ir.Value:
-        """(batch, 1): the position of each row's first new token. Only a prompt can be shorter than the input."""
-        g = self.g
-        return g.Max(g.Sub(self.lengths(), g.shape_tensor([self.length])), g.constant([0]))
+        """(batch, 1): the position of each row's first new token."""
+        return self.g.Sub(self.lengths(), self.new_lengths())
 
     def positions(self) -> ir.Value:
         """(batch, length)."""

@@ -179,9 +179,9 @@ def share(editor: Editor, layers: list[Layer], mask_readers: list[ir.Node]) -> N
         _swap_input(reader, mask, ones)
 
     for layer in layers:
-        lengths = g.Squeeze(editor.lengths(), [1])
+        lengths = in_place.Lengths(g.Squeeze(editor.lengths(), [1]), g.Squeeze(editor.new_lengths(), [1]), total)
         bias = _shifted(editor, found) if (found := optional(layer.node, BIAS)) else None
-        result, *presents = in_place.attend(g, layer.node, layer.pasts, lengths, total, bias, layer.rotation, dtype)
+        result, *presents = in_place.attend(g, layer.node, layer.pasts, lengths, bias, layer.rotation, dtype)
         editor.place_before(layer.node)
         layer.node.outputs[0].replace_all_uses_with(result)
         size = in_place.head_size(layer.node)
@@ -216,7 +216,7 @@ def _shifted(editor: Editor, bias: ir.Value) -> ir.Value:
 
 
 def _measure_the_mask(editor: Editor, layers: list[Layer], total: ir.Value) -> None:
-    """A buffer's shape no longer counts tokens. Whatever measured it measures a stand-in, which is then folded away."""
+    """A buffer's shape no longer counts tokens. Whatever measured it gets its sizes from the mask and the ids."""
     for layer in layers:
         caches = [*operands(layer.node)[PAST_KEY:], *layer.pasts, *layer.node.outputs[1:], *layer.presents]
         for index, cache in enumerate(caches):
@@ -224,6 +224,7 @@ def _measure_the_mask(editor: Editor, layers: list[Layer], total: ir.Value) -> N
                 g, (_, heads, _, size) = Builder.between_sweeps(editor.program), facts.shape(cache)
                 batch, length = (g.Gather(g.Shape(editor.ids), [axis]) for axis in (0, 1))
                 tokens = g.Sub(total, length) if index < len(caches) // 2 else total
-                dims = g.Concat(batch, [facts.static(heads)], tokens, [facts.static(size)], axis=0)
-                reader.replace_input_with(0, g.ConstantOfShape(dims))
+                dims = [batch, g.constant([facts.static(heads)]), tokens, g.constant([facts.static(size)])]
+                wanted = dims[attribute(reader, "start", 0) : attribute(reader, "end")]
+                reader.outputs[0].replace_all_uses_with(g.Concat(*wanted, axis=0))
                 editor.graph.insert_after(maker_of(total), g.created)

@@ -15,6 +15,7 @@ from ...graph.nodes import attribute, describe, need, operands, optional, produc
 from ...readers.masks import floor_of, floored
 from ..kernels import has_kernel, need_kernel
 from ..operators import OPERATORS
+from ..operators.attention_forms import QUERY_LENGTHS
 from ..operators.record import INT32
 from .cuda_kernels import HEAD_MULTIPLE
 
@@ -28,6 +29,12 @@ class Rotation(NamedTuple):
     sin: np.ndarray
     interleaved: int
     turns: tuple[ir.Node, ir.Node]  # those of the queries and of the keys, which the operator replaces
+
+
+class Lengths(NamedTuple):
+    real: ir.Value  # for each row, its real tokens, old and new
+    new: ir.Value  # the same of the new ones
+    total: ir.Value  # the length of the mask
 
 
 def _head_sizes(node: ir.Node) -> list[int]:
@@ -68,13 +75,12 @@ def attend(
     g: Builder,
     node: ir.Node,
     pasts: Sequence[ir.Value],
-    lengths: ir.Value,
-    total: ir.Value,
+    lengths: Lengths,
     bias: ir.Value | None,
     rotation: Rotation | None,
     dtype: ir.DataType,
 ) -> list[ir.Value]:
-    """The outputs of a causal `core.Attention`. `lengths` counts each row's real tokens, and `total` the longest's."""
+    """The outputs of a causal `core.Attention`."""
     heads, size = attribute(node, "heads"), head_size(node)
     parts = list(operands(node)[:3])
     if rotation is not None:
@@ -90,13 +96,16 @@ def attend(
         3,
         *_hidden_from_load_time_fusion(g, parts),
         *pasts,
-        g.cast(g.Sub(lengths, g.constant(1)), INT32),
-        g.cast(total, INT32),
+        g.cast(g.Sub(lengths.real, g.constant(1)), INT32),
+        g.cast(lengths.total, INT32),
         cos,
         sin,
         None,
         bias,
         g.constant(sinks, dtype) if sinks else None,
+        *[None] * 4,
+        # Without them, the kernel refuses several tokens after a past in a batch.
+        g.cast(lengths.new, INT32) if g.program.target.computes(QUERY_LENGTHS) else None,
         num_heads=heads,
         kv_num_heads=attribute(node, "kv_heads"),
         scale=attribute(node, "scale"),

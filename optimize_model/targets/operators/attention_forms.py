@@ -63,6 +63,7 @@ PROJECTION_BIAS = Form("the projections' bias", _has(3), on_web=False)
 _SHARED = (BIAS_FOR_ALL_SEQUENCES, BIAS_FOR_ALL_HEADS, UNIDIRECTIONAL, KEY_MASK)
 PROJECTING = (*_SHARED, Form("attention_bias", _has(_BIAS), on_web=False))
 MULTI_HEAD = (*_SHARED, CROSS_KEY_MASK, PROJECTION_BIAS)
+QUERY_LENGTHS = Form("query_seqlens", _has(16), Version(1, 32))
 GROUPED = (
     Form(
         "several tokens after a past",
@@ -75,7 +76,7 @@ GROUPED = (
     Form("head_sink", _has(11), Version(1, 23), cuda_since=NEWEST),
     Form("local_window_size", _says("local_window_size", -1), Version(1, 24), silent=True),
     Form("causal=0", _says("causal", 1), Version(1, 30)),
-    Form("query_seqlens", _has(16), Version(1, 32)),
+    QUERY_LENGTHS,
 )
 
 

@@ -46,8 +46,10 @@ def uniform(value: ir.Value | None) -> float | None:
 
 def need_free_rounding(value: ir.Value, distance: int = _STEP_DISTANCE) -> None:
     """Refuses a number that is about to become a bucket, a size or a decision: there the last bit counts."""
-    for reader in value.consumers():
+    for reader, slot in value.uses():
         name, result = op(reader), reader.outputs[0]
+        if name == "Resize" and slot == 0:  # the image, and not its sizes
+            continue
         need(name not in _STEPS and (name != "Cast" or facts.is_float(result)), "its last bit decides a later step")
         if distance > 1 and (name in ELEMENTWISE or name in MOVEMENT) and facts.is_float(result):
             need_free_rounding(result, distance - 1)

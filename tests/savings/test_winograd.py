@@ -53,7 +53,12 @@ def test_fixed_sizes_are_cropped_only_where_needed(dims):
 
 
 def test_a_small_image_takes_small_tiles():
-    assert points(optimized(block(dims="2,4,7,10", w=(768, 768, 3, 3), stem=768), sizes=[{}])) == 16
+    assert points(optimized(block(dims="2,4,8,8", w=(768, 768, 3, 3), stem=768), sizes=[{}])) == 16
+
+
+def test_a_large_image_takes_tall_tiles():
+    result = optimized(block(dims="B,4,191,W", w=(128, 128, 3, 3), stem=128), sizes=SIZES[:2])
+    assert points(result) == 48
 
 
 def enlarged(conv="pads=[1,1,1,1]", factors=(2, 2), dims="B,4,H,W"):
@@ -68,6 +73,15 @@ def enlarged(conv="pads=[1,1,1,1]", factors=(2, 2), dims="B,4,H,W"):
         w=(96, 128, 3, 3),
         b=(96,),
     )
+
+
+def test_a_later_resize_is_no_decision():
+    model = model_of(
+        'g (float[1,256,32,32] x) => (float[?,?,?,?] y) { c = Conv(x, w) y = Resize(c, "", scales) }',
+        w=(256, 256, 3, 3),
+        scales=np.array([1, 1, 2, 2], np.float32),
+    )
+    assert fires(model, [{}])
 
 
 def test_repeated_pixels_need_fewer_points():

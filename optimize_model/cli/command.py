@@ -10,6 +10,7 @@ import click
 from ..options import FusionOptions
 from ..version import __version__
 from . import drop_in
+from .help import Command
 from .paths import path
 
 _EPILOG = """\b
@@ -33,9 +34,21 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
         context.exit()
 
 
-@click.command(cls=drop_in.Command, epilog=_EPILOG, context_settings={"max_content_width": 110}, no_args_is_help=True)
+@click.command(cls=Command, epilog=_EPILOG, context_settings={"max_content_width": 110}, no_args_is_help=True)
 @click.argument("source", metavar="INPUT", type=path, required=False)
 @click.argument("output", metavar="OUTPUT", type=path, required=False)
+@click.option(
+    "--target",
+    type=click.Choice(["cpu", "cuda", "onnx", "web"], case_sensitive=False),
+    default="cpu",
+    help="The execution provider; cpu by default. onnx writes standard operators only; web is for onnxruntime-web.",
+)
+@click.option(
+    "--runtime",
+    metavar="VERSION",
+    help="The oldest ONNX Runtime to write for, from 1.19; the installed one by default.",
+)
+@click.option("--opset", metavar="N", type=int, help="The highest opset that the output may use.")
 @click.option(
     "--type",
     "model_type",
@@ -43,21 +56,14 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
     default="auto",
     help="auto (the default), bert, bart, gpt, vae, speech, or a name such as llama, t5 or vit.",
 )
+@click.option("--num-heads", metavar="N", type=click.IntRange(0), help="Optional: it is read from the graph.")
+@click.option("--hidden-size", metavar="N", type=click.IntRange(0), help="Optional: it is read from the graph.")
 @click.option(
-    "--target",
-    type=click.Choice(["cpu", "cuda", "onnx", "web"], case_sensitive=False),
-    default="cpu",
-    help="Where the model will run; cpu by default. onnx writes standard operators only; web is for onnxruntime-web.",
+    "--disable",
+    metavar="NAME",
+    multiple=True,
+    help="Turn off a fusion, such as embed-layer-norm, attention, skip-layer-norm or bias-gelu. Takes commas.",
 )
-@click.option(
-    "--runtime",
-    metavar="VERSION",
-    help="The oldest ONNX Runtime to write for, from 1.19; the installed one by default.",
-)
-@click.option("--num-heads", metavar="N", type=click.IntRange(0), help="A hint; where the graph differs, it wins.")
-@click.option("--hidden-size", metavar="N", type=click.IntRange(0), help="A hint, likewise.")
-@click.option("--opset", metavar="N", type=int, help="The highest opset that the output may rise to.")
-@click.option("--disable", metavar="NAME", multiple=True, help="Turn off a fusion or rule. Repeat it, or use commas.")
 @click.option(
     "--list-passes",
     is_flag=True,
@@ -66,41 +72,42 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
     callback=_list_passes,
     help="List the fusions and rules, and exit.",
 )
-@_switch("--float16", help="Lossy: compute in half precision, for GPUs.")
-@_switch("--float16-io", help="Lossy: the same, with float16 inputs and outputs.")
-@click.option(
-    "--quantize", type=click.Choice(["int8", "int4"]), help="Lossy: quantize the weights; int4 is for decoders."
-)
+@_switch("--gemm-fast-gelu", help="Write GemmFastGelu, which has no CPU or CUDA kernel.")
+@click.option("--quantize", type=click.Choice(["int8", "int4"]), help="Quantize the weights. int4 is for decoders.")
 @click.option(
     "--data",
     metavar="PATH",
     type=path,
-    help="Real inputs (text, images, audio or .npz), to calibrate, verify and measure on.",
+    help="Real inputs (text, images, audio or .npz) for calibration, accuracy, verification and timing.",
 )
 @click.option(
-    "--max-loss", metavar="LOSS", type=float, help="With --data: write the fastest model within this loss, or fail."
+    "--max-loss",
+    metavar="LOSS",
+    type=float,
+    help="With --data: write the cheapest model within this loss (KL, 1 - cosine, labels changed, PSNR), or fail.",
 )
-@_switch("--qordered", help="Lossy: int8 with CUDA's QOrdered operators.")
-@_switch("--gelu-approximation", help="Lossy: use GELU's tanh form.")
-@_switch("--remove-padding", help="Skip the work on padding, whose outputs become zeros.")
-@_switch("--assume-right-padding", help="Promise that every mask is ones followed by zeros.")
-@_switch("--last-token-logits", help="Compute a decoder's logits for the last position only.")
-@_switch("--genai", help="Write a folder for onnxruntime-genai, with one KV buffer for past and present.")
+@_switch("--float16", help="Compute in half precision, for GPUs.")
+@_switch("--float16-io", help="The same, with float16 inputs and outputs.")
+@_switch("--qordered", help="Convert a QDQ int8 model to CUDA's QOrdered operators.")
+@_switch("--gelu-approximation", help="Use GELU's tanh approximation.")
+@_switch("--genai", help="Write a folder for onnxruntime-genai, with one KV cache buffer for past and present.")
 @click.option(
     "--context-length", metavar="N", type=int, help="With --genai: the most tokens; config.json's by default."
 )
+@_switch("--last-token-logits", help="Compute a decoder's logits for the last position only. Pad on the left.")
+@_switch("--remove-padding", help="Skip padding tokens, whose outputs become zeros.")
+@_switch("--assume-right-padding", help="Promise that every attention mask is ones followed by zeros.")
 @_switch("--input-int32", help="Take int32 inputs in place of int64.")
-@_switch("--dynamic-axes", help="Make the batch and sequence axes symbolic, and the same in all inputs.")
-@_switch("--gemm-fast-gelu", help="Write GemmFastGelu, which has no CPU or CUDA kernel.")
+@_switch("--dynamic-axes", help="Make the batch and sequence axes dynamic, with the same names in all inputs.")
 @click.option("--no-verify", "verify", flag_value=False, default=True, help="Do not compare the result with INPUT.")
 @click.option("--sample-inputs", metavar="FILE.npz", type=path, help="Also compare on your own inputs.")
-@_switch("--strict", help="Write nothing if a rewrite proves wrong or crashes, in place of leaving it out.")
+@_switch("--strict", help="Fail if a rewrite changes the results or crashes, in place of skipping it.")
+@_switch("--require-fused", help="Fail unless every attention block is fused.")
 @_switch("--benchmark", help="Time the model before and after, and show where the time goes.")
-@_switch("--tune", help="Time the rewrites that may not pay on this machine, and leave out the slower ones.")
+@_switch("--tune", help="Time competing forms on this machine, and keep the faster ones.")
 @click.option("--threads", metavar="N", type=click.IntRange(1), help="Threads to time on; all cores by default.")
 @click.option("--batch", metavar="N", type=click.IntRange(1), help="Batch size to time; 1 by default.")
 @click.option("--length", metavar="N", type=click.IntRange(1), help="Tokens, KV cache length or audio samples to time.")
-@_switch("--require-fused", help="Write nothing unless the model is fully optimized.")
 @_switch("--dry-run", help="Do everything but write the model. OUTPUT may be left out.")
 @_switch("--external-data", help="Put the weights in a side file, as is done above 2 GB.")
 @click.option("--report", metavar="FILE.json", type=path, help="Write the report as JSON too.")

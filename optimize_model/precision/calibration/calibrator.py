@@ -138,7 +138,7 @@ class _Observer:
             for layer in [layer for layer in waiting if seen.issuperset(layer.inputs)]:
                 waiting.remove(layer)
                 self._estimate(layer, bits, in_float16)
-                layer.statistics = Statistics()
+                layer.statistics.forget()
         for weight in self.weights:
             if not weight.products:
                 weight.choices = table_choices(weight, table_forms(self._program, bits))

@@ -60,9 +60,13 @@ class Statistics:
             "shared_squares": shares @ np.square(rows),
         }
         for name, value in sums.items():
-            self._sums.setdefault(name, np.zeros(np.shape(value))).__iadd__(value)
+            total = self._sums.setdefault(name, np.zeros(np.shape(value)))
+            total += value
         picked = np.random.default_rng(self.rows).permutation(len(rows))[:_KEPT_ROWS]
         self._kept.append(rows[picked[shares[picked] == 1]])
+
+    def forget(self) -> None:
+        self._sums, self._kept, self._waiting = {}, [], []
 
     @property
     def mean(self) -> np.ndarray:

@@ -191,6 +191,13 @@ def test_a_relu_stays_where_its_input_is_read_too(tmp_path):
     assert (found["QLinearConv"], found["Relu"]) == (1, 1)
 
 
+@pytest.mark.parametrize(("mode", "first"), [("nearest", "QuantizeLinear"), ("linear", "Resize")])
+def test_pixels_are_repeated_as_integers_but_interpolated_as_floats(tmp_path, mode, first):
+    body = f'f = Constant<value=float[4]{{1,1,2,2}}>() r = Resize<mode="{mode}">(x, , f) y = Conv(r, u)'
+    model = network(body, u=(128, 64, 3, 3))
+    assert next(name for name in convolved(model, tmp_path) if name in ("QuantizeLinear", "Resize")) == first
+
+
 def test_convolutions_stay_in_floats_on_cuda_and_without_data(tmp_path):
     model = network("y = Conv(x, u)", u=(128, 64, 3, 3))
     assert not convolved(model, tmp_path, target="cuda")["QLinearConv"]

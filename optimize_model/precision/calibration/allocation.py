@@ -14,11 +14,11 @@ class _Aim(NamedTuple):
 
     time: float
     size: float
-    caution: float
-    """Without --max-loss, 1% less loss is worth this many percent more cost."""
 
 
-_AIMS = {8: _Aim(time=1.0, size=0.1, caution=0.15), 4: _Aim(time=0.15, size=1.0, caution=0.15)}
+_AIMS = {8: _Aim(time=1.0, size=0.1), 4: _Aim(time=0.15, size=1.0)}
+# Without --max-loss: for int8, 1% less loss is worth this many percent more cost; int4 has a mean size.
+_CAUTION, _INT4_BITS = 0.15, 5.25
 _FLOAT = Choice(None, 1.0)
 
 
@@ -38,7 +38,7 @@ class Allocation:
     costs: list[float]
     losses: list[float]
     """As estimated, for each level."""
-    caution: float
+    bits: int
 
     @classmethod
     def of(cls, weights: list[Weight], bits: int) -> Allocation:
@@ -46,8 +46,8 @@ class Allocation:
         usual_rows = sum(w.rows * w.size for w in multiplied) / sum(w.size for w in multiplied) if multiplied else 1
 
         def cost(weight: Weight, choice: Choice) -> float:
-            size = choice.form.bytes_a_weight if choice.form else 4
-            return weight.size * (aim.time * choice.time * weight.rows / usual_rows + aim.size * size)
+            time = choice.time * _padding(weight, choice) * weight.rows / usual_rows
+            return weight.size * (aim.time * time + aim.size * _bytes(weight, choice))
 
         cheapest, upgrades = {}, []
         for weight in weights:
@@ -65,17 +65,36 @@ class Allocation:
             costs.append(costs[-1] + upgrade.cost)
             losses.append(max(losses[-1] - upgrade.gain, 0))
         losses[-1] = 0
-        return cls(cheapest, upgrades, costs, losses, aim.caution)
+        return cls(cheapest, upgrades, costs, losses, bits)
 
     def choices(self, level: int) -> dict[Weight, Choice]:
         return self.cheapest | {upgrade.weight: upgrade.choice for upgrade in self.upgrades[:level]}
 
     def balanced(self, negligible: float) -> int:
-        """The level beyond which accuracy costs more than it is worth."""
-        scores = [
-            math.log(cost) + self.caution * math.log(loss + negligible) for cost, loss in zip(self.costs, self.losses)
-        ]
-        return scores.index(min(scores))
+        """The level that a user gets who states no bound. No speed is given up for less than a `negligible` loss."""
+        if self.bits == 8:
+            scores = [
+                math.log(cost) + _CAUTION * math.log(loss + negligible) for cost, loss in zip(self.costs, self.losses)
+            ]
+            return scores.index(min(scores))
+        chosen = dict(self.cheapest)
+        spare = sum(weight.size * (_INT4_BITS / 8 - _bytes(weight, choice)) for weight, choice in chosen.items())
+        for level, (weight, choice, *_) in enumerate(self.upgrades):
+            spare -= weight.size * (_bytes(weight, choice) - _bytes(weight, chosen[weight]))
+            chosen[weight] = choice
+            if spare < 0 or self.losses[level] < negligible:
+                return level
+        return len(self.upgrades)
+
+
+def _bytes(weight: Weight, choice: Choice) -> float:
+    return choice.form.bytes_a_weight * _padding(weight, choice) if choice.form else 4
+
+
+def _padding(weight: Weight, choice: Choice) -> float:
+    """The last block is stored and multiplied whole."""
+    depth, block = weight.matrices[0].depth, (choice.form and choice.form.block) or 1
+    return math.ceil(depth / block) * block / depth
 
 
 def _worth(upgrade: _Upgrade) -> float:

@@ -17,7 +17,8 @@ from .layers import Choice, Weight
 from .statistics import Statistics
 
 # How much of a channel's size its scale follows. The rest is headroom for quiet channels, and spares the next weight.
-_INPUT_STRENGTH, _OUTPUT_STRENGTH = 0.5, 0.75
+_INPUT_STRENGTH, _OUTPUT_STRENGTH = 0.7, 0.85
+_HEADROOM = 1.2  # Clipping a value that calibration did not see costs far more than coarser steps.
 _CONVERSION_PASSES = 3  # to or from integers, with the change of layout
 
 
@@ -73,5 +74,5 @@ def by_weight(node: ir.Node, by_input: np.ndarray, channels: int, depth: int) ->
 
 def _fitted(statistics: Statistics, pattern: np.ndarray) -> Range:
     low, high = (statistics.least / pattern).min(initial=0), (statistics.most / pattern).max(initial=1e-12)
-    step = (high - low) / (254 if low else 255)
-    return Range((pattern * step).astype(np.float32), int(np.ceil(-low / step)))
+    step = _HEADROOM * (high - low) / (254 if low else 255)
+    return Range((pattern * step).astype(np.float32), int(np.ceil(-_HEADROOM * low / step)))

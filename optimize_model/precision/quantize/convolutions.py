@@ -10,9 +10,20 @@ import onnx_ir as ir
 
 from ...graph import facts
 from ...graph.builder import Builder
-from ...graph.nodes import is_private, only_first_output_used, op, operands, optional, producer, sole_consumer
+from ...graph.nodes import (
+    Refusal,
+    is_private,
+    only_first_output_used,
+    op,
+    operands,
+    optional,
+    private_producer,
+    producer,
+    sole_consumer,
+)
 from ...graph.program import Program
 from ...graph.rule import Replacement
+from ...savings.upsampling import repeats
 from ...targets.operators import F32
 from .recipes import Range, Recipe
 from .weights import Matrix
@@ -102,13 +113,25 @@ class Convolutions:
     def _integers(self, g: Builder, x: ir.Value, wanted: Range) -> ir.Value:
         if (stored := self._stored.get(x)) is not None and stored[1] is wanted:
             return stored[0]
-        return g.QuantizeLinear(x, *_by_channel(wanted), axis=1)
+        if (resize := private_producer(x, "Resize")) and _only_repeats(resize):
+            return g.copy(resize, self._integers(g, operands(resize)[0], wanted), *resize.inputs[1:])
+        return _by_channel(g, "QuantizeLinear", x, wanted)
 
     def _floats(self, g: Builder, integers: ir.Value, stored: Range) -> ir.Value:
-        floats = g.DequantizeLinear(integers, *_by_channel(stored), axis=1)
+        floats = _by_channel(g, "DequantizeLinear", integers, stored)
         self._stored[floats] = integers, stored
         return floats
 
 
-def _by_channel(stored: Range) -> tuple[np.ndarray, np.ndarray]:
-    return stored.scales, np.full(len(stored.scales), stored.zero_point, np.uint8)
+def _by_channel(g: Builder, name: str, x: ir.Value, stored: Range) -> ir.Value:
+    """Between two Reshapes. Otherwise the runtime may put the channels last here, where this is 15 times as slow."""
+    flat = g.Reshape(x, [0, 0, 1, -1] if facts.known_rank(x) == 3 else [0, 0, -1])
+    zero_points = np.full(len(stored.scales), stored.zero_point, np.uint8)
+    return g.Reshape(g.op(name, flat, stored.scales, zero_points, axis=1), g.Shape(x))
+
+
+def _only_repeats(resize: ir.Node) -> bool:
+    try:
+        return facts.rank(resize.outputs[0]) == 4 and bool(repeats(resize))
+    except Refusal:
+        return False

@@ -23,8 +23,8 @@ from .measuring import Meter, with_all_logits
 _MOST_TRIALS = 4
 _COSTLIEST_SHOWN = 5
 # The held-out loss differs from that on the validation data by chance: this share of the budget is kept back for it.
-_LEAST_MARGIN, _MOST_MARGIN, _STANDARD_ERRORS = 0.05, 0.5, 2.5
-_CLOSE_ENOUGH = 0.9
+_LEAST_MARGIN, _MOST_MARGIN, _STANDARD_ERRORS = 0.05, 0.5, 2.0
+_CLOSE_ENOUGH = 0.94
 
 
 class Calibrated(NamedTuple):

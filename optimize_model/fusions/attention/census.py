@@ -77,11 +77,18 @@ def take_census(program: Program) -> None:
     ]
 
 
+def _chooses_a_kernel(node: ir.Node) -> bool:
+    """Whether it is an If between two forms of one block."""
+    branches = [attribute(node, name) for name in ("then_branch", "else_branch")] if op(node) == "If" else []
+    return [[op(inner) for inner in branch] for branch in branches] == [["ms.MultiHeadAttention"]] * 2
+
+
 def count_blocks(program: Program) -> Blocks:
     fused = [node for node in program.graph.all_nodes() if "Attention" in node.op_type and op(node)[0] != "?"]
     heads = set()
     for node in fused:
-        count, dims = attribute(node, "num_heads", attribute(node, "q_num_heads")), facts.fact(node.outputs[0]).shape
-        if count and dims and isinstance(dims[-1], int):
-            heads.add((count, dims[-1]))
-    return Blocks(len(fused), tuple(program.unfused), frozenset(heads), tuple(expected_kernels(program)))
+        number, dims = attribute(node, "num_heads", attribute(node, "q_num_heads")), facts.fact(node.outputs[0]).shape
+        if number and dims and isinstance(dims[-1], int):
+            heads.add((number, dims[-1]))
+    count = len(fused) - sum(map(_chooses_a_kernel, program.graph.all_nodes()))
+    return Blocks(count, tuple(program.unfused), frozenset(heads), tuple(expected_kernels(program)))

@@ -13,6 +13,7 @@ from ...graph.builder import Builder
 from ...graph.dims import exact_quotient, terms_of
 from ...graph.nodes import Refusal
 from ...graph.rule import Replacement, RuleSet
+from ...readers.signals import follows_signal
 from ..kernels import need_forms
 from .candidates import (
     grouped,
@@ -44,7 +45,9 @@ def _is_long_and_unmasked(block: Description) -> bool:
     """
     unmasked = block.bias is None and block.key_mask is None and not block.causal
     is_image = any(len(term) > 1 for term in terms_of(block.queries))
-    return unmasked and (is_image or block.g.sizes.at_most(_FLASH_QUERIES, block.queries))
+    return unmasked and (
+        is_image or follows_signal(block.g, block.queries) or block.g.sizes.at_most(_FLASH_QUERIES, block.queries)
+    )
 
 
 def _is_grouped_without_bias(block: Description) -> bool:

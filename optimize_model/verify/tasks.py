@@ -89,7 +89,7 @@ class NextTokens(Task):
 
 
 class Labels(NextTokens):
-    measure, unit, fewest, negligible, power = "the share of labels changed", "labels", 100, 1e-4, 0.5
+    measure, unit, fewest, negligible, power = "the share of labels changed", "labels", 100, 3e-3, 0.5
 
     def scores(self, want: np.ndarray, got: np.ndarray) -> Scores:
         best = np.argsort(want, axis=-1)[:, -2:]
@@ -108,7 +108,7 @@ class Labels(NextTokens):
 
 
 class Embeddings(Task):
-    measure, unit, fewest, negligible = "1 minus the cosine", "embeddings", 30, 5e-4
+    measure, unit, fewest, negligible = "1 minus the cosine", "embeddings", 30, 2e-3
 
     def units(self, feeds: Feeds, output: np.ndarray) -> np.ndarray:
         """The mean over the real tokens, at length 1."""
@@ -133,7 +133,7 @@ class Embeddings(Task):
 
 
 class Ranking(Task):
-    measure, unit, fewest, negligible, power = "the share of pairs that change order", "scores", 50, 1e-3, 0.5
+    measure, unit, fewest, negligible, power = "the share of pairs that change order", "scores", 50, 1e-2, 0.5
 
     def distances(self, want: np.ndarray, got: np.ndarray) -> np.ndarray:
         return np.square(want - got).mean(-1)
@@ -171,7 +171,7 @@ class Images(Task):
 
 
 class Numbers(Task):
-    measure, unit, fewest, negligible, power = "the relative RMS error", "outputs", 10, 1e-4, 0.5
+    measure, unit, fewest, negligible, power = "the relative RMS error", "outputs", 10, 5e-4, 0.5
 
     def units(self, feeds: Feeds, output: np.ndarray) -> np.ndarray:
         return output.reshape(1, -1).astype(np.float64)

@@ -198,6 +198,15 @@ def test_pixels_are_repeated_as_integers_but_interpolated_as_floats(tmp_path, mo
     assert next(name for name in convolved(model, tmp_path) if name in ("QuantizeLinear", "Resize")) == first
 
 
+def test_a_1d_convolution_with_an_odd_number_of_channels(tmp_path):
+    weight = np.random.default_rng(0).normal(size=(256, 63, 5)).astype(np.float32)
+    model = model_of("g (float[B,63,W] x) => (float[B,256,N] y) { y = Conv<pads=[2,2]>(x, w) }", w=weight)
+    result = calibrated(model, random_data(model, tmp_path, W=200))
+    assert operators(result)["QLinearConv"] and error(model, result.model, [{"B": 1, "W": 7}, {"B": 3, "W": 40}]) < 0.04
+    (codes,) = (found for found in map(onnx.numpy_helper.to_array, result.model.graph.initializer) if found.ndim == 3)
+    assert np.abs(codes).max() == 64
+
+
 def test_convolutions_stay_in_floats_on_cuda_and_without_data(tmp_path):
     model = network("y = Conv(x, u)", u=(128, 64, 3, 3))
     assert not convolved(model, tmp_path, target="cuda")["QLinearConv"]

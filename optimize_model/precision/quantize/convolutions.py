@@ -124,8 +124,11 @@ class Convolutions:
 
 
 def _by_channel(g: Builder, name: str, x: ir.Value, stored: Range) -> ir.Value:
-    """Between two Reshapes. Otherwise the runtime may put the channels last here, where this is 15 times as slow."""
-    flat = g.Reshape(x, [0, 0, 1, -1] if facts.known_rank(x) == 3 else [0, 0, -1])
+    """The runtime may put the channels last here, where a scale for each is 15 times as slow. Reshapes prevent that."""
+    if facts.known_rank(x) == 3:  # No Reshape would remain, so the scales get a node of their own.
+        settings, scales = (_ONE, np.uint8(stored.zero_point)), stored.scales[:, None]
+        return g.op(name, g.Div(x, scales), *settings) if facts.is_float(x) else g.Mul(g.op(name, x, *settings), scales)
+    flat = g.Reshape(x, [0, 0, -1])
     zero_points = np.full(len(stored.scales), stored.zero_point, np.uint8)
     return g.Reshape(g.op(name, flat, stored.scales, zero_points, axis=1), g.Shape(x))
 

@@ -57,14 +57,16 @@ def record(
 ) -> list[Run]:
     """A prompt with a second turn, a padded batch, and the user's `own` prompts. Raises Refused.
 
-    `cross` is the cross-attention cache of `ROWS` rows; by default it is random.
+    `cross` is the cross-attention cache of `ROWS` rows; by default it is the user's, or random.
     """
     ports, rng = ports_of(signature), np.random.default_rng(0)
     # Some models start counting positions at 2.
     room = min(context or 1 << 30, (signature.max_length or 1 << 30) - 2)
     window = signature.window or 0
     longest = max(min(max(_PROMPT, window + 6 if window <= _WIDEST_WINDOW_CROSSED else 0), room // 2), 1)
-    if cross is None:
+    if cross is None and own:
+        cross = {name: np.resize(own[name], (ROWS, *own[name].shape[1:])) for name in ports.cross}
+    elif cross is None:
         cross = {
             spec.name: rng.standard_normal(
                 [ROWS, *(dim if isinstance(dim, int) else _SOURCE for dim in spec.shape[1:])]
@@ -82,8 +84,9 @@ def record(
     if own:
         ids = own[ports.ids]
         real = own[ports.mask][:, -ids.shape[1] :] != 0
-        prompts = [row[kept].tolist() for row, kept in zip(ids, np.broadcast_to(real, ids.shape)) if kept.any()]
-        runs += speaker.converse("--sample-inputs", prompts, _BATCH_STEPS) if prompts else []
+        texts = (row[kept].tolist() for row, kept in zip(ids, np.broadcast_to(real, ids.shape)) if kept.any())
+        prompts = [text[: max(room - _BATCH_STEPS, 1)] for text in texts]
+        runs += speaker.converse("your own prompts", prompts, _BATCH_STEPS) if prompts else []
     return runs
 
 

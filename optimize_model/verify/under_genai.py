@@ -25,6 +25,7 @@ from . import generation
 from .reference import Reference
 from .result import Comparison, Verification
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _MEL_DEVIATION = 0.5
 
 
@@ -41,9 +42,15 @@ def check(
     ports, config = ports_of(signature), json.loads((folder / "genai_config.json").read_bytes())["model"]
     on_cpu = target.on_gpu and not has_gpu()
     try:
-        features, cross = _encoded(encoder, ports, config["encoder"]["outputs"]) if encoder else ({}, None)
+        features: Feeds = {}
+        cross = None
         if encoder:
-            features = Session(folder / config["encoder"]["filename"], target).cast(features)
+            written = Session(folder / config["encoder"]["filename"], target)
+            # A lossy encoder had its own check, and what it makes of noise says nothing about speech.
+            judge = Session(encoder) if comparison.tolerance is None else written
+            features, cross = _encoded(judge, ports, config["encoder"]["outputs"])
+            features = written.cast(features)
+            del written, judge
         # One token is left for the search, which stops at the context's end.
         runs = conversations.record(Session(decoder), signature, config["context_length"] - 1, cross=cross)
     except (Refused, RuntimeMissing) as obstacle:
@@ -58,16 +65,15 @@ def check(
     tally = Reference(decoder, signature, comparison, target).tally()
     where = f"onnxruntime-genai {answer['version']} on {'CUDA' if target.on_gpu and not on_cpu else 'the CPU'}"
     warnings = []
-    if not (folder / "tokenizer.json").exists():
-        warnings.append("the export has no tokenizer.json, so GenAI's Tokenizer will not load; pass token ids")
+    if missing := [name for name in TOKENIZER_FILES if not (folder / name).exists()]:
+        warnings.append(f"the export has no {missing[0]}, so GenAI's Tokenizer will not load; pass token ids")
     elif answer["tokenizer"]:
         warnings.append(f"GenAI's Tokenizer does not load ({answer['tokenizer'][:200]}); pass it token ids")
     return generation.judge(runs, answer["logits"], tally, where), warnings
 
 
-def _encoded(encoder: Path, ports: Ports, names: dict[str, str]) -> tuple[Feeds, Feeds]:
-    """Random features, and the cross-attention cache that the original makes of them."""
-    session = Session(encoder)
+def _encoded(session: Session, ports: Ports, names: dict[str, str]) -> tuple[Feeds, Feeds]:
+    """Random features, and the cross-attention cache that an encoder makes of them."""
     ((name, (_, dims)),) = session.inputs.items()
     shape = (conversations.ROWS, dims[1], dims[2] if isinstance(dims[2], int) else 3000)
     features = session.cast({name: np.random.default_rng(0).normal(0, _MEL_DEVIATION, shape)})

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import data_files
 import numpy as np
 import onnx
 import pytest
@@ -11,6 +12,7 @@ from command import call, refusal, reported
 from decoder_graphs import CAUSAL, COUNTED, END, VOCABULARY, decoder, export, greedy, rope, whisper
 from harness import BERT, EXPORTS
 
+from optimize_model import FusionOptions, optimize
 from optimize_model.interface.generation import last_token
 
 og = pytest.importorskip("onnxruntime_genai")
@@ -89,9 +91,10 @@ def test_without_genai_installed_the_report_says_that_it_did_not_run(source, tmp
     assert any("did not run under GenAI" in line for line in entry["result"]["notes"])
 
 
-def test_whisper_gets_an_encoder_that_computes_the_cross_attention_cache(tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--target", "cuda", "--float16"]], ids=["cpu", "cuda"])
+def test_whisper_gets_an_encoder_that_computes_the_cross_attention_cache(flags, tmp_path):
     source = whisper(tmp_path / "export")
-    encoder, step = reported(tmp_path, source, tmp_path / "fast", "--genai")["models"]
+    encoder, step = reported(tmp_path, source, tmp_path / "fast", "--genai", *flags)["models"]
     assert (step["error"], config_of(tmp_path / "fast")["model"]["type"]) == (None, "whisper")
     assert any(line.startswith("under onnxruntime-genai") for line in step["result"]["notes"])
     assert encoder["result"]["before"]["size"] == (source / "encoder_model.onnx").stat().st_size
@@ -119,6 +122,25 @@ def test_a_folder_for_cuda_names_the_provider_and_has_float16_caches(source):
     folder = written(source, "--target", "cuda", "--float16", "--quantize", "int8")
     assert config_of(folder)["model"]["decoder"]["session_options"]["provider_options"] == [{"cuda": {}}]
     assert onnx.load(folder / "model.onnx").graph.input[-1].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+
+
+@pytest.mark.parametrize("bits", ["int8", "int4"])
+def test_calibration_reaches_every_weight_and_the_projections_are_still_packed(bits, tmp_path):
+    source = data_files.export(tmp_path / "export", "llama-optimum-sdpa-op18", eos_token_id=END).parent
+    flags = ["--genai", "--quantize", bits, "--data", data_files.text_file(tmp_path, 8), "--no-verify"]
+    (entry,) = reported(tmp_path, source, tmp_path / "fast", *flags)["models"]
+    nodes = onnx.load(tmp_path / "fast/model.onnx").graph.node
+    # Projections that got different forms stay apart.
+    assert "" in [node.input[1] for node in nodes if node.op_type == "GroupQueryAttention"]
+    assert not [line for line in entry["result"]["notes"] if "did not reach" in line]
+
+
+def test_your_own_prompts_are_cut_to_the_context(source, tmp_path):
+    ids, caches = np.arange(39)[None], np.zeros((1, 2, 0, 16), np.float32)
+    np.savez(own := tmp_path / "own.npz", input_ids=ids, attention_mask=ids**0, past_key=caches, past_value=caches)
+    export(source, decoder(turn=COUNTED + rope()))
+    options = FusionOptions(genai=True, context_length=30)
+    assert "your own prompts" in optimize(source / "model.onnx", options=options, sample_inputs=own).verification.reason
 
 
 def test_a_hub_repository_has_its_model_below_its_configuration(source):

@@ -74,18 +74,18 @@ def genai_config(
         },
     }
     if encoder is not None:
-        model["encoder"] = _encoder(encoder, sizes["hidden_size"], target)
+        model["encoder"] = _encoder(encoder, sizes["hidden_size"])
     search = {"max_length": context, "past_present_share_buffer": capacity == CAPACITY, **settings.search()}
     return {"model": model, "search": search}
 
 
-def _encoder(encoder: ir.Model, decoder_width: int, target: Target) -> Json:
+def _encoder(encoder: ir.Model, decoder_width: int) -> Json:
+    """Without session options it takes the decoder's, which are the ones that GenAI's `Config` lets a user change."""
     states, *caches = (value.name or "" for value in encoder.graph.outputs)
     declared, heads = _dims(encoder.graph.outputs, states)[-1:], _heads(encoder) or 1
     width = next((dim for dim in declared if isinstance(dim, int)), decoder_width)
     return {
         "filename": ENCODER,
-        "session_options": _session_options(target),
         "head_size": width // heads,
         "hidden_size": width,
         "num_attention_heads": heads,

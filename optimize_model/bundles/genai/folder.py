@@ -31,7 +31,6 @@ from .settings import Settings, read_json
 CONFIG, _AUDIO_CONFIG = "genai_config.json", "audio_processor_config.json"
 # Configuration, tokenizers, chat templates and licences, and not other copies of the weights.
 _COPIED_SUFFIXES, _COPIED_STEMS = (".jinja", ".json", ".md", ".model", ".tiktoken", ".txt"), ("LICENSE", "NOTICE")
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 _LARGE_BUFFER = 1 << 30  # bytes
 
 
@@ -83,7 +82,7 @@ class Folder:
         self._export, self._settings, self._output, self._target = export, settings, output, target
         self._draft, self._assembled = scratch / "draft", scratch / "assembled"
         self.copied = [path for path in sorted(export.home.iterdir()) if _is_copied(path)]
-        for name in _TOKENIZER:
+        for name in under_genai.TOKENIZER_FILES:
             read_json(export.home / name)
         with writing(output):
             self._draft.mkdir()

@@ -34,8 +34,8 @@ def _without(rule: str) -> _Choice:
 
 # A choice comes after those that can change its outcome.
 _CHOICES = (
-    _Choice((KEEP_MATMUL,), ("MatMul", "Gemm")),
     _without("linear-as-conv"),
+    _Choice((KEEP_MATMUL,), ("MatMul", "Gemm")),
     _without("skip-layer-norm"),
     _Choice(("pack-projections",), ("pack-projections", "Attention")),
     _Choice(("pack-projections", KEEP_MASK), ("Attention", "MultiHeadAttention")),

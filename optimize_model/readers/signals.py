@@ -8,11 +8,11 @@ from ..graph.dims import Atom, Dim, as_atom, atoms_of
 
 
 def follows_signal(g: Builder, size: Dim) -> bool:
-    """Whether it is computed from the length of a waveform alone, or from the height and the width of an image."""
+    """Whether it is a fraction of a waveform's length, or follows from the height and the width of an image."""
     atoms = set(free_atoms(g.sizes.resolve(size)))
     shapes = (facts.fact(value).shape or () for value in g.program.graph.inputs if facts.is_float(value))
     sides = [{as_atom(dim) for dim in dims[2:]} for dims in shapes if len(dims) == 4 and isinstance(dims[1], int)]
-    is_frames = as_atom(size) not in atoms and atoms <= set(waveform_lengths(g))
+    is_frames = any(atom.kind == "div" for atom in atoms_of(size)) and atoms <= set(waveform_lengths(g))
     return bool(atoms) and (is_frames or (len(atoms) == 2 and atoms in sides))
 
 

@@ -178,14 +178,15 @@ def test_a_disabled_skip_norm_is_not_fused_by_the_runtime_either():
         ("B,1,S", (2,), "cpu", 0),
         ("B,3,S,W", (1, 1), "cpu", 0),
         ("B,3,S", (1,), "cpu", 1),
+        ("B,1,S", (1,), "cpu", 1),
         ("B,1,S", (2,), "cuda", 1),
     ],
-    ids=["waveform", "image", "features", "cuda"],
+    ids=["waveform", "image", "features", "no frames", "cuda"],
 )
 def test_the_cpu_keeps_the_sums_of_frames_and_pixels_apart(dims, kernel, target, fuses):
     model = model_of(
         f"""g (float[{dims}] x) => (float[?,?,?] y) <int64[3] flat = {{0, 8, -1}}> {{
-            c = Conv(x, k) f = Reshape(c, flat) rows = Transpose<perm=[0,2,1]>(f)
+            c = Conv<strides={list(kernel)}>(x, k) f = Reshape(c, flat) rows = Transpose<perm=[0,2,1]>(f)
             other = MatMul(rows, w) t = Add(rows, other) y = LayerNormalization(t, gain)
         }}""",
         k=(8, int(dims[2]), *kernel),

@@ -48,7 +48,7 @@ def test_it_is_for_float32_on_the_cpu_provider_and_no_default_for_tokens(options
 def test_frames_of_a_waveform_need_no_flag():
     model = model_of(
         """g (float[B,1,S] wave) => (float[?,?,?] y) {
-            c = Conv(wave, k) x = Transpose<perm=[0,2,1]>(c)
+            c = Conv<strides=[2]>(wave, k) x = Transpose<perm=[0,2,1]>(c)
             scores = MatMul(x, c) weights = Softmax(scores) mixed = MatMul(weights, x)
             y = MatMul(mixed, w)
         }""",

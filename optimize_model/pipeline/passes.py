@@ -20,6 +20,7 @@ from ..models.signature import Kind, Signature
 from ..options import FusionOptions
 from ..rules import CANONICAL, FINAL, indexing, products
 from ..savings import (
+    lifting,
     padding,
     pointwise,
     ragged,
@@ -89,6 +90,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
     nhwc = target.has("ms.NhwcConv")
     winograd_runs = target.lacks_winograd and "winograd" not in options.disable
     branches_on_mask = target.has_flash_without_mask and unmasked.KEEP_MASK in options.disable
+    lifts = target.has_blocked_layout and lifting.KEEP_1D in options.disable
     plain = target.skip_norms_are_slow and "skip-layer-norm" in options.disable
     return [
         Pass(None, "reading", action=_disable_everything, when=EVERYTHING in options.disable),
@@ -140,6 +142,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("vocoders", "rearranging 1-D convolutions", VOCODERS, when=target.has_blocked_layout),
         Pass("winograd", "transforming convolutions", WINOGRAD, actions.assume_usual_sides, target.lacks_winograd),
         Pass("upsample-conv", "convolving before upsampling", upsampling.rules, when=not winograd_runs),
+        Pass("lift-conv", "making 1-D convolutions 2-D", lifting.rules, when=lifts),
         Pass("input-int32", "making inputs int32", action=input_types.narrow_inputs, when=options.input_int32),
         # A scale that goes into a layer's weights leaves that layer's bias next to the Skip operator.
         Pass("tidy", "tidying", RuleSet(FINAL, skip_norm.rules)),
@@ -178,6 +181,7 @@ def optional_names() -> dict[str, str]:
     named = {
         EVERYTHING: "Every other name, so that the nodes stay as they are.",
         pointwise.KEEP_MATMUL: "Text models keep MatMul. Without this, their wide linear layers are 1x1 convolutions.",
+        lifting.KEEP_1D: "Wide 1-D convolutions stay so. Without this, they are 2-D ones of a single row.",
         unmasked.KEEP_MASK: "Attention applies its mask. Without this, a batch with no padding takes flash attention.",
     }
     for rule in RuleSet(CANONICAL, *(rules for stage in table for rules in (stage.rules, stage.applies) if rules)):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ..graph.program import EVERYTHING
 from ..runtime.timing import Loaded, NotTimed, Stopwatch, Workload
+from ..savings.lifting import KEEP_1D
 from ..savings.pointwise import KEEP_MATMUL
 from ..savings.unmasked import KEEP_MASK
 from ..storage import stage
@@ -41,6 +42,7 @@ _CHOICES = (
     _Choice(("pack-projections", KEEP_MASK), ("Attention", "MultiHeadAttention")),
     _Choice(("fuse-attention",), ("attention",)),
     *map(_without, ("embed-layer-norm", "bias-gelu", "winograd", "upsample-conv", "conv-segments")),
+    _Choice((KEEP_1D,), ("Conv",)),
     *map(_without, ("conv-transpose-product", "unread-padding", "attention-by-sequence")),
 )
 

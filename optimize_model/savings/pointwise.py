@@ -43,8 +43,8 @@ def linear_as_conv(g: Builder, node: ir.Node) -> Replacement | None:
     need(facts.static(inputs) % _BLOCK == outputs % _BLOCK == 0, "its widths are not whole blocks")
     need(all(g.sizes.at_most(1, size) for size in rows), "it may have no rows, which a Conv refuses")
     need_free_rounding(result)
-    # The runtime merges both Transposes with its own changes of layout.
-    image = g.transpose(g.reshape(layer.x, [1, 1, product(rows), inputs]), [0, 3, 1, 2])
+    # The runtime merges both Transposes with its own changes of layout. Its threads share the rows, not the columns.
+    image = g.transpose(g.reshape(layer.x, [1, product(rows), 1, inputs]), [0, 3, 1, 2])
     by_output = layer.weight if attribute(node, "transB", 0) else g.transpose(layer.weight, [1, 0])
     mixed = g.Conv(image, g.Unsqueeze(by_output, [2, 3]), layer.bias)
     return g.reshape(g.transpose(mixed, [0, 2, 3, 1]), facts.shape(result))

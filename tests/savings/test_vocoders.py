@@ -118,3 +118,25 @@ def test_segments_are_cut_straight_from_the_product():
 )
 def test_other_conv_transposes_stay(model):
     assert "ConvTranspose" in rewritten(model).ops
+
+
+def wide(settings="pads=[1,0]", w=(192, 16, 3), channels=16):
+    text = f"g (float[B,{channels},L] x) => (float[?,?,?] y) {{ y = Conv<{settings}>(x, w, b) }}"
+    return model_of(text, w=w, b=w[:1])
+
+
+@pytest.mark.parametrize(
+    "settings", ["pads=[1,0], kernel_shape=[3]", "strides=[2], dilations=[3]", 'auto_pad="SAME_LOWER", strides=[2]']
+)
+def test_a_wide_convolution_is_lifted_on_request(settings):
+    assert optimized(wide(settings), sizes=LENGTHS[1:4], disable=["plain-conv-1d"]).rules["lift-conv"] == 1
+    assert "lift-conv" not in rewritten(wide(settings)).rules
+
+
+@pytest.mark.parametrize(
+    "model",
+    [wide(w=(192, 16, 1)), wide(w=(64, 16, 3)), wide(w=(192, 20, 3), channels=20), wide("group=2", channels=32)],
+    ids=["one tap", "narrow", "partial block", "grouped"],
+)
+def test_other_convolutions_are_not_lifted(model):
+    assert "lift-conv" not in rewritten(model, disable=["plain-conv-1d"]).rules

@@ -60,6 +60,7 @@ def test_the_timed_sizes_change_nothing_that_is_calibrated_on(tmp_path):
         ("a.jsonl", '"one, two"\n\n{"id": 1, "Text": "caf\\u00e9"}\n'),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "one, two"}]}\n{"body": "café", "n": 2}'),
         ("a.csv", '\ufeffid, text\r\n1,"one, two"\r\n,\r\n2,café\r\n'),
+        ("a.csv", "text;label\none, two;1\ncafé;0"),
         ("a.tsv", "review\tstars\none, two\t5\ncafé\t1\n"),
     ],
 )
@@ -89,7 +90,6 @@ def test_pairs_get_their_token_types(tmp_path, name, content):
         ("a.jsonl", '"fine"\n{oops', "a.jsonl, line 2: not JSON"),
         ("a.jsonl", '{"text": 3}', "a.jsonl, line 1: no text"),
         ("a.csv", "text,label\nfine,1\none, two,0", "a.csv, line 3: 3 columns"),
-        ("a.csv", "text;label\nfine;1", "a.csv, line 1: the columns are not separated"),
         ("a.csv", 'text\n"open', "a.csv, line 2: .*quotes"),
         ("a.csv", "title,body\nsome,words", "a.csv, line 2: cannot tell which"),
     ],

@@ -49,6 +49,7 @@ CASES = {
     "gpt2 in float32": ("gpt2-optimum-eager-op14", {}, 80),
     "gpt2 at opset 18": ("gpt2-optimum-eager-op14", HALF | {"opset": 18}, 90),
     "llama in int8": ("llama-optimum-sdpa-op18", RIGHT | {"quantize": "int8"}, 80),
+    "gpt2 in int4": ("gpt2-optimum-eager-op14", RIGHT | {"quantize": "int4"}, 80),
     "llama at opset 18": ("llama-optimum-sdpa-op18", RIGHT | {"opset": 18}, 80),
     "llama without a cache": ("llama-dynamo-sdpa-op20", RIGHT, 80),
     "gemma2": ("gemma2-optimum-eager-op18", RIGHT, 75),

@@ -37,6 +37,7 @@ class Plan:
     grids: dict[Matrix, Grid] = field(default_factory=dict)
     recipes: dict[Matrix, Recipe] = field(default_factory=dict)
     uncalibrated: int = 0
+    spared: int = 0  # weights that calibration leaves in floats
 
     def matrices(self, *ops: str) -> set[Matrix]:
         return {matrix for node, matrices in self.readers.items() if op(node) in ops for matrix in matrices}
@@ -72,6 +73,7 @@ def make_plan(program: Program, *, bits: int, causal: bool, ids: Collection[str]
         if recipes is not None:
             if (found := _calibrated(group, recipes)) is not None:
                 plan.recipes |= found
+                plan.spared += len(group) - len(found)
                 continue
             plan.uncalibrated += len(group)
         if multiplied.isdisjoint(group):

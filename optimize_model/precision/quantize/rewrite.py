@@ -36,6 +36,7 @@ def quantize(program: Program, *, bits: int, causal: bool, ids: Collection[str],
     plan = make_plan(program, bits=bits, causal=causal, ids=ids, recipes=recipes)
     found = find_convolutions(program)
     calibrated = {node: recipe for node in found if recipes and (recipe := recipes.get(recipe_key(found[node])))}
+    plan.spared += len(found) - len(calibrated) if recipes else 0
     program.notes += _notes(program, plan, list(calibrated.values()), f"int{bits}")
     if found and recipes is None and sum(m.channels * m.depth for m in found.values()) > _size(plan) / 50:
         program.notes.append(f"{len(found)} convolutions stay in floats; with --data they are quantized too")
@@ -56,11 +57,13 @@ def _notes(program: Program, plan: Plan, convolutions: list[Recipe], flag: str) 
     forms = Counter(str(recipe.form) for recipe in (*plan.recipes.values(), *convolutions))
     done = [f"{count} {form}" for form, count in forms.most_common()]
     done += [f"{grids[grid]} {'int8 ' * bool(forms)}{text}" for grid, text in _DESCRIPTIONS.items() if grids[grid]]
-    notes = [
-        f"{'quantized' if forms else 'int8'} weights: {', '.join(done)}" if done else f"{flag}: no weight to quantize"
-    ]
+    notes = [f"{'quantized' if forms else 'int8'} weights: {', '.join(done)}"] if done else []
+    if not done and not plan.spared:
+        notes.append(f"{flag}: no weight to quantize")
     if program.target.on_gpu and plan.matrices(*PRODUCTS):
         notes.append(f"{flag}: set ORT_FPA_INTB_GEMM=1 where the model runs, for CUDA's fast float16 x {flag} GEMM")
+    if plan.spared:
+        notes.append(f"{flag}: {plan.spared} weights stay in floats, where integers would be slower or too inaccurate")
     if plan.uncalibrated:
         notes.append(f"{flag}: the data did not reach {plan.uncalibrated} weights, which are rounded without it")
     if plan.left:

@@ -49,7 +49,7 @@ def read_texts(files: list[Path], *, running: bool) -> list[Text]:
         elif kind == ".jsonl":
             texts += map(_json_line, lines)
         else:
-            texts += _rows(file, content, "\t" if kind == ".tsv" else ",")
+            texts += _rows(file, content)
     return list({text.parts: text for text in texts if all(text.parts)}.values())
 
 
@@ -82,14 +82,15 @@ def _json_line(line: Text) -> Text:
     return Text(line.where, tuple(part.strip() for part in parts))
 
 
-def _rows(file: Path, content: str, delimiter: str) -> Iterator[Text]:
-    quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+def _rows(file: Path, content: str) -> Iterator[Text]:
+    """Spreadsheets separate columns by semicolons in many locales. A .tsv file has no quoting."""
+    is_tsv = file.suffix.lower() == ".tsv"
+    delimiter = "\t" if is_tsv else max(",;\t", key=content.lstrip().partition("\n")[0].count)
+    quoting = csv.QUOTE_NONE if is_tsv else csv.QUOTE_MINIMAL
     reader = csv.reader(io.StringIO(content), delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
     rows = (row for row in reader if any(cell.strip() for cell in row))
     try:
         header, names = next(rows, []), None
-        if len(header) == 1 and {";", "\t"} & set(header[0]):
-            raise InputError(f"{file}, line {reader.line_num}: the columns are not separated by {delimiter!r}")
         for row in rows:
             where = f"{file}, line {reader.line_num}"
             if len(row) != len(header):

@@ -20,6 +20,7 @@ from ..models import handlers
 from ..models.signature import Signature, read_signature
 from ..options import FusionOptions
 from ..runtime.data import Dataset
+from ..runtime.noise import fix_noise
 from ..runtime.samples import Sample
 from ..runtime.sampling import sampled_outputs
 from ..runtime.session import newest_opset
@@ -139,8 +140,10 @@ class Job:
         return rewritten
 
     def before_quantizing(self) -> Program | None:
+        """For calibration, which needs the same numbers in every run."""
         with _collector_paused():
-            return before_quantizing(load_model(self.source), self.signature, self.options, self.target, self.plan)
+            fix_noise(model := load_model(self.source))
+            return before_quantizing(model, self.signature, self.options, self.target, self.plan)
 
     def rewrite_again(self, step_limit: int | None = None) -> Rewritten:
         """A trial from the source, without progress."""

@@ -131,6 +131,14 @@ def test_calibration_reaches_every_weight_of_an_export(tmp_path, name, arguments
     assert result.accuracy.loss < (0.1 if arguments.get("quantize") == "int4" else 0.01)
 
 
+def test_a_model_that_draws_noise_calibrates_to_the_same_bytes(tmp_path):
+    body = "r = RandomNormalLike(x) n = Add(x, r) y = MatMul(n, w)"
+    model = model_of(f"g (float[B,S,72] x) => (float[B,S,600] y) {{ {body} }}", w=(72, 600))
+    data = random_data(model, tmp_path)
+    first, second = (calibrated(model, data) for _ in range(2))
+    assert first.model == second.model and operators(first)["RandomNormalLike"] and 0 < first.accuracy.loss < 0.03
+
+
 def test_a_weight_in_a_branch_on_the_data_is_rounded_without_it(tmp_path):
     body = """p = MatMul(x, u) m = ReduceSum<keepdims=0>(x) z = Constant<value=float{0}>() c = Less(m, z) y = If(c) <
         then_branch = a () => (float[B,S,40] q) { q = MatMul(p, v) },

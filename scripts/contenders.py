@@ -43,7 +43,8 @@ def run_tool(command: list[str | Path]) -> None:
 def make_ours(workload: Workload, folder: Path, target: str, scratch: Path) -> Path:
     output = scratch / "model.onnx"
     flags = [*workload.flags, *(["--target", "cuda", "--float16"] if target == "cuda" else [])]
-    run_tool([Path(sysconfig.get_path("scripts"), OURS), "--no-verify", *flags, folder / workload.model.file, output])
+    flags += [] if workload.model.is_chaotic else ["--no-verify"]  # the command can compare that one stage by stage
+    run_tool([Path(sysconfig.get_path("scripts"), OURS), *flags, folder / workload.model.file, output])
     return output
 
 

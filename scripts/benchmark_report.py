@@ -48,7 +48,7 @@ def draw_chart(rows: list[Row], path: Path) -> None:
     best = [max((o.speedup or 0 for name, o in row.outcomes.items() if name in peers), default=0) for row in rows]
     series = [(OURS, ours, "#1f6fb2", -0.2)]
     if peers:
-        series.append(("fastest peer with right results", best, "#b4b9c0", 0.2))
+        series.append((peers[0] if len(peers) == 1 else "fastest peer with right results", best, "#b4b9c0", 0.2))
     figure = Figure(figsize=(9, 1.2 + 0.42 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for label, speedups, color, offset in series:

@@ -162,8 +162,8 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass(
             "gemm-fast-gelu", "fusing GemmFastGelu", None, gemm.fuse_gemm_fast_gelu, options.gemm_fast_gelu, gemm.rules
         ),
-        Pass("own-buffers", "separating uploads", action=uploads.give_uploads_own_buffers, when=target.in_browser),
         Pass(None, "checking kernels", action=partial(rewrite, rules=prepacking.rules)),
+        Pass("own-buffers", "separating uploads", action=uploads.give_uploads_own_buffers, when=target.in_browser),
         Pass(None, "checking kernels", action=kernels.check_kernels),
     ]
 

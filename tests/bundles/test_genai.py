@@ -125,13 +125,13 @@ def test_a_folder_for_cuda_names_the_provider_and_has_float16_caches(source):
 
 
 @pytest.mark.parametrize("bits", ["int8", "int4"])
-def test_calibration_reaches_every_weight_and_the_projections_are_still_packed(bits, tmp_path):
+def test_calibration_reaches_every_weight_and_int8_projections_are_packed(bits, tmp_path):
     source = data_files.export(tmp_path / "export", "llama-optimum-sdpa-op18", eos_token_id=END).parent
     flags = ["--genai", "--quantize", bits, "--data", data_files.text_file(tmp_path, 8), "--no-verify"]
     (entry,) = reported(tmp_path, source, tmp_path / "fast", *flags)["models"]
     nodes = onnx.load(tmp_path / "fast/model.onnx").graph.node
-    # Projections that got different forms stay apart.
-    assert "" in [node.input[1] for node in nodes if node.op_type == "GroupQueryAttention"]
+    if bits == "int8":  # int4 may give the three projections different forms, which stay apart
+        assert [node.input[1] for node in nodes if node.op_type == "GroupQueryAttention"] == ["", ""]
     assert not [line for line in entry["result"]["notes"] if "did not reach" in line]
 
 

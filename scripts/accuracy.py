@@ -7,6 +7,7 @@ data. Quantized models and their accuracy are kept in FOLDER/quantized; delete t
 import argparse
 import json
 import re
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from optimize_model import FusionOptions, optimize
 from optimize_model.models.signature import read_signature
 from optimize_model.runtime.data import read_dataset
 from optimize_model.runtime.session import Session
-from optimize_model.runtime.timing import benchmark
+from optimize_model.runtime.timing import Stopwatch, Workload
 from optimize_model.storage import load_model, stored_size
 from optimize_model.targets import CPU
 from optimize_model.verify.accuracy import measure
@@ -33,6 +34,7 @@ from optimize_model.verify.tasks import task_of
 
 INT8, INT4 = FusionOptions(quantize="int8"), FusionOptions(quantize="int4")
 TEXT = "{}.txt"
+SECONDS = 4
 GENERATION = {"prefill": partial(workloads.prompt, 256), "step": partial(workloads.token_after, 512)}
 
 
@@ -84,6 +86,7 @@ ROWS = [
     Row("smollm2", replace(INT4, last_token_logits=True), TEXT, GENERATION, four_bits),
     Row("smollm2", replace(INT4, last_token_logits=True), TEXT, GENERATION, four_bits, max_loss=0.047),
     Row("distilgpt2", replace(INT8, last_token_logits=True), TEXT, GENERATION, dynamic),
+    Row("distilgpt2", replace(INT8, last_token_logits=True), TEXT, GENERATION, dynamic, max_loss=0.0045),
     Row("resnet50", INT8, "images/{}", noise("pixel_values", 1, 3, 224, 224), static),
     Row("wav2vec2", INT8, "speech/{}", noise("input_values", 1, 160_000), dynamic),
     Row("sd-vae", INT8, "latents/{}", noise("latent_sample", 1, 4, 32, 32), static),
@@ -112,7 +115,9 @@ def speedup(original: Path, candidate: Path, make_feeds: Callable[[Path], Feeds]
     signature, feeds = read_signature(load_model(original)), make_feeds(original)
     with tempfile.TemporaryDirectory() as scratch:
         np.savez(inputs := Path(scratch) / "inputs.npz", **{spec.name: feeds[spec.name] for spec in signature.inputs})
-        return benchmark(original, candidate, signature, CPU, inputs, profile=False).ratio
+        stopwatch = Stopwatch(signature, CPU, inputs, Workload())
+        rounds = stopwatch.rounds(stopwatch.load(original), stopwatch.load(candidate), SECONDS)
+        return statistics.median(before / after for before, after in rounds)
 
 
 def line(row: Row, contender: str, folder: Path, timed: bool) -> str:

@@ -5,6 +5,8 @@ the median over the rounds of the original's time divided by the output's. An ou
 
 The models come from export_models.py. The peers need openvino, onnxscript and torch, and --chart needs matplotlib.
 The peers' outputs are kept in FOLDER/peers; ours are made afresh on every run. Exits 1 if one of ours is unusable.
+
+--generation races --genai against GenAI's model builder and llama.cpp instead; add --help for that race's flags.
 """
 
 import argparse
@@ -19,6 +21,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+import generation_race
 import numpy as np
 import onnxruntime as ort
 from benchmark_report import Outcome, Row, draw_chart, markdown_table
@@ -212,6 +215,8 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
 
 
 def main() -> int:
+    if "--generation" in sys.argv:
+        return generation_race.main([argument for argument in sys.argv[1:] if argument != "--generation"])
     args, workloads = parse_arguments()
     if PROVIDERS[args.target] not in ort.get_available_providers():
         sys.exit("error: --target cuda needs onnxruntime-gpu and a GPU; this ONNX Runtime has no CUDA provider")

@@ -34,7 +34,7 @@ def accepted_runs(
                 refusals.append(outcome)
             else:
                 runs.append((sample, outcome))
-                progress(f"the original has run {len(runs)} samples")
+                progress(f"sample {len(runs)} on the original")
         if runs:
             shared = session.replay(with_shared_rows(signature, [sample for sample, _ in runs]))
             return runs + [(sample, outcome) for sample, outcome in shared if not isinstance(outcome, Refused)], ""

@@ -6,6 +6,7 @@ data. Quantized models and their accuracy are kept in FOLDER/quantized; delete t
 
 import argparse
 import json
+import logging
 import re
 import statistics
 import tempfile
@@ -45,6 +46,7 @@ def dynamic(model: Path, output: Path, _: Path) -> None:
 def four_bits(model: Path, output: Path, _: Path) -> None:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+    logging.getLogger(MatMulNBitsQuantizer.__module__).setLevel(logging.WARNING)  # it logs every node
     quantizer = MatMulNBitsQuantizer(onnx.load(model), block_size=32, accuracy_level=4)
     quantizer.process()
     quantizer.model.save_model_to_file(str(output))

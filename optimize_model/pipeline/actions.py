@@ -99,7 +99,7 @@ class Actions:
         elif self.bits == 4 and self.recipes is None:
             program.notes.append(
                 "int4 without --data rounds to nearest and is not measured; "
-                "calibrating on a sample of your text more than halves the KL divergence of a typical decoder"
+                "calibrating on a sample of your text can halve the KL divergence"
             )
         quantize.quantize(program, bits=self.bits, causal=self._is_decoder, ids=self.token_inputs, recipes=self.recipes)
 

@@ -119,7 +119,9 @@ class _Judge:
                 return self._mended(exact, rewritten, verdict, strict, staged.path)
         reference = self._reference
         if job.plan.recipes is not None:
-            reference = replace(reference, comparison=replace(reference.comparison, calibrated=True))
+            # Calibration sees no padding, whose outputs may so move far more than those of real tokens.
+            comparison = replace(reference.comparison, calibrated=True, padding_zeroed=True)
+            reference = replace(reference, comparison=comparison)
         elif job.options.quantize == "int4":
             # On random tokens and KV caches, a sound int4 model looks broken.
             reference = self._on_own_text or reference

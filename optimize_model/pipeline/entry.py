@@ -65,7 +65,8 @@ def optimize(
     """
     started = time.perf_counter()
     destination = None if output is None or dry_run else Path(output)
-    workload = _workload(benchmark or tune, sample_inputs, threads=threads, batch=batch, length=length)
+    padded = bool(options and options.remove_padding)
+    workload = _workload(benchmark or tune, sample_inputs, padded, threads=threads, batch=batch, length=length)
     check_max_loss(max_loss, data is not None, options or FusionOptions())
     data_read = [] if data is None else all_data_files(Path(data))
     job, model = Job.load(
@@ -128,7 +129,7 @@ def optimize(
     return result
 
 
-def _workload(benchmark: bool, sample_inputs: object, **sizes: int | None) -> Workload:
+def _workload(benchmark: bool, sample_inputs: object, padded: bool, **sizes: int | None) -> Workload:
     for name, size in sizes.items():
         if size is not None and (size < 1 or not benchmark):
             raise OptionError(
@@ -138,4 +139,4 @@ def _workload(benchmark: bool, sample_inputs: object, **sizes: int | None) -> Wo
             )
         if size is not None and sample_inputs and name != "threads":
             raise OptionError(f"timing uses --sample-inputs, which have their own sizes; leave --{name} out")
-    return Workload(**sizes)
+    return Workload(**sizes, padded=padded)

@@ -18,6 +18,7 @@ from ..graph.rule import RuleSet
 from ..interface import input_types
 from ..models.signature import Kind, Signature
 from ..options import FusionOptions
+from ..precision.quantize.tying import tie_embeddings
 from ..rules import CANONICAL, FINAL, indexing, products
 from ..savings import (
     lifting,
@@ -119,6 +120,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass(None, "preparing for generation", RuleSet(), partial(generation.prepare, actions), options.genai),
         Pass(None, f"lowering for {target}", LOWERING),
         Pass("channels-last", "converting to NHWC", None, channels_last.keep_channels_last, nhwc, channels_last.rules),
+        Pass("tie-embeddings", "tying embeddings", action=tie_embeddings, when=bool(options.quantize)),
         # Before the next fusions, which would take the embedding table and the biases as floats.
         Pass("quantize", "quantizing", action=actions.quantize, when=bool(options.quantize)),
         # After quantizing, whose calibration needs every token.

@@ -88,6 +88,8 @@ def padding_mask(batch: int, length: int, padding: Padding) -> np.ndarray:
             mask[row, length - cut :] = False
         elif padding == "left" and row % 3 != 1:
             mask[row, :cut] = False
+        elif padding == "varied":  # evenly, from all of the length down to an eighth
+            mask[row, math.ceil(length - length * 7 / 8 * row / max(batch - 1, 1)) :] = False
         elif padding == "holes":
             mask[row, 1 + row % 3 : -1 : 3 + row % 2] = False
     return mask
@@ -146,7 +148,7 @@ def _value(spec: Input, shape: tuple[int, ...], scenario: Scenario, masks: _Mask
     match spec.role:
         case Role.IDS:
             value = rng.integers(0, spec.limit or 2, shape)
-            if scenario.padding == "right" and (spec.limit or 0) > 2 and len(shape) == 2:
+            if scenario.padding in ("right", "varied") and (spec.limit or 0) > 2 and len(shape) == 2:
                 # Some models find their padding by its id, which is 0 or 1 in most vocabularies.
                 value = np.where(_spread(masks.along(spec.axes[1]), shape), value, scenario.batch % 2)
         case Role.MASK:

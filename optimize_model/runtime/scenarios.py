@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ..models.signature import Axis, Kind, Role, Signature
 
-Padding = Literal["none", "right", "left", "holes"]
+Padding = Literal["none", "right", "left", "holes", "varied"]
 Numbers = Literal["mixed", "positive", "zero", "unit"]
 
 _LONG = 70

@@ -43,6 +43,8 @@ class Workload:
     threads: int | None = None
     batch: int | None = None
     length: int | None = None
+    padded: bool = False
+    """Whether the rows of a generated batch differ in length."""
 
 
 @dataclass(frozen=True)
@@ -159,8 +161,14 @@ def benchmark(
     before, after = map(statistics.median, zip(*times))
     low, _, high = statistics.quantiles(b / a for b, a in times)
     assert stopwatch.sample is not None
-    label = stopwatch.sample.label
+    label = stopwatch.sample.label + _padding_in(stopwatch.sample.feeds, signature)
     return Timing(before, after, before / after, label, stopwatch.threads, len(times), (low, high), *shares)
+
+
+def _padding_in(feeds: Feeds, signature: Signature) -> str:
+    masks = (feeds.get(spec.name) for spec in signature.with_role(Role.MASK))
+    mask = next((mask for mask in masks if mask is not None and mask.ndim == 2 and not mask.all()), None)
+    return "" if mask is None else f" ({len(mask)}x{mask.shape[1]} tokens, {(mask == 0).mean():.0%} padding)"
 
 
 def _cores() -> int:
@@ -179,6 +187,7 @@ def _typical_sample(session: Session, signature: Signature, workload: Workload) 
     typical = Scenario(
         workload.batch or 1,
         tokens,
+        padding="varied" if workload.padded and (workload.batch or 1) > 1 else "none",
         source=tokens,
         height=side,
         width=side,
@@ -186,7 +195,7 @@ def _typical_sample(session: Session, signature: Signature, workload: Workload) 
         free=workload.length,
     )
     if signature.with_role(Role.PAST):
-        typical = replace(typical, length=1, past=tokens)
+        typical = replace(typical, length=1, past=tokens, padding="none")
     fitted = fit(typical, signature)
     is_chosen = workload.batch or workload.length
     for sample, outcome in session.replay(draw(signature, fitted)):

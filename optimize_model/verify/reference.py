@@ -283,8 +283,8 @@ class Reference:
         doubt = self._doubt(tally) if numbers else ""
         if self.comparison.on_average and not doubt:
             average = (
-                f"the outputs move by up to {tally.worst_average()[0]:.1e} "
-                "on average (root mean square error, relative to their own)"
+                f"on average, the worst output is off by {tally.worst_average()[0]:.1%} (relative RMS error); "
+                f"the limit of {self._tolerance:.0%} only rules out a broken model, and --data measures accuracy"
             )
             return Verification("passed", average, samples, tally.largest, where)
         return Verification("unverified" if doubt else "passed", doubt, samples, tally.largest, where)

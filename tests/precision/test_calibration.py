@@ -219,3 +219,13 @@ def test_convolutions_stay_in_floats_on_cuda_and_without_data(tmp_path):
     model = network("y = Conv(x, u)", u=(128, 64, 3, 3))
     assert not convolved(model, tmp_path, target="cuda")["QLinearConv"]
     assert any("with --data" in note for note in rewritten(model, quantize="int8").notes)
+
+
+def test_outputs_at_padding_do_not_fail_a_calibrated_model(tmp_path):
+    """Any rounding scrambles this model's padding, and barely moves its real tokens."""
+    text = """g (int64[B,S] input_ids, int64[B,S] attention_mask) => (float[B,S,24] last_hidden_state) {
+        e = Gather(table, input_ids) y = MatMul(e, w) loud = Mul(y, big) wave = Sin(loud) noise = Mul(wave, big)
+        real = Cast<to=9>(attention_mask) rows = Unsqueeze(real, last) last_hidden_state = Where(rows, y, noise) }"""
+    model = model_of(text, table=(40, 72), w=(72, 24), big=np.float32([1e3]), last=np.int64([2]))
+    onnx.save(model, path := export(tmp_path, LLAMA))
+    assert calibrated(path, text_file(tmp_path)).accuracy.figures["cosine"] > 0.999

@@ -113,6 +113,26 @@ def test_a_tied_table_is_stored_once(target, decoder):
     assert matrices(result.model) in (["int8"], ["uint8"])
 
 
+def with_transposed_copy(decoder=False, change=0.0, reader="h = Tanh(e)"):
+    table = np.random.default_rng(0).standard_normal((50, 264), np.float32) / 8
+    copy = table.T.copy()
+    copy[-1, -1] += change
+    body = f"e = Gather(table, input_ids) {reader} y = MatMul(h, copy)"
+    return graph(body, "int64[B,S] input_ids", "float[B,S,50] y", decoder, table=table, copy=copy)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("decoder", [False, True])
+def test_a_transposed_copy_of_the_table_is_tied_to_it(target, decoder):
+    assert matrices(quantized(with_transposed_copy(decoder), target=target).model) in (["int8"], ["uint8"])
+
+
+def test_a_copy_stays_if_it_differs_or_the_table_is_needed_as_floats():
+    assert len(matrices(quantized(with_transposed_copy(change=1e-3)).model)) == 2
+    also_floats = with_transposed_copy(reader="m = ReduceMean(e) s = Mul(table, m) p = ReduceMax(s) h = Add(e, p)")
+    assert sorted(matrices(quantized(also_floats).model)) == ["float32", "int8"]
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("decoder", [False, True])
 def test_branches_share_a_weight(target, decoder):

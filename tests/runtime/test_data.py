@@ -33,6 +33,18 @@ def parts(tmp_path, name, content):
     return [text.parts for text in read_texts([path], running=False)]
 
 
+@pytest.mark.parametrize(("strategy", "is_fixed"), [({"Fixed": 24}, True), ("BatchLongest", False)])
+def test_accuracy_is_measured_with_the_padding_that_the_tokenizer_adds(tmp_path, strategy, is_fixed):
+    model = export(tmp_path, BERT)
+    config = json.loads((tokenizer := tmp_path / "tokenizer.json").read_text())
+    tokenizer.write_text(json.dumps(config | {"padding": {"strategy": strategy, "direction": "Right"}}))
+    found = dataset(text_file(tmp_path), model)
+    for sample in (*found.validation, *found.held_out):
+        mask = sample.feeds["attention_mask"]
+        assert sample.feeds["input_ids"].shape[1] == mask.shape[1] == (24 if is_fixed else mask.sum(1).max())
+    assert all(sample.feeds["attention_mask"].all() for sample in found.calibration)
+
+
 def test_every_text_lands_in_one_part_and_duplicates_do_not_leak(tmp_path):
     lines = sentences(40)
     (data := tmp_path / "text.txt").write_text(

@@ -60,6 +60,11 @@ def test_the_user_sets_the_workload_and_sees_where_the_time_goes(tmp_path):
     assert sum(timing["after_by_operator"].values()) == pytest.approx(1, abs=0.01)
 
 
+def test_remove_padding_is_timed_on_a_padded_batch(tmp_path):
+    report = reported(tmp_path, BERT, "--dry-run", "--benchmark", "--remove-padding", "--batch", 3, "--length", 16)
+    assert report["models"][0]["result"]["timing"]["workload"].endswith("(3x16 tokens, 44% padding)")
+
+
 def test_a_workload_that_cannot_be_timed():
     assert "pass --benchmark too" in refusal(call(BERT, "--dry-run", "--threads", 2), 2)
     assert "give another --batch or --length" in optimize(BERT, benchmark=True, length=9999).warnings[0]

@@ -17,6 +17,7 @@ from .decoding import Runner, last_step
 from .feeds import batch_of, sizes_of, sliced
 from .files import special_token
 from .sources import Record, find_records, writes_text
+from .tokens import fixed_padding
 
 # Which part each of eight shuffled records goes to: calibration, validation, held out.
 _PATTERN = (0, 2, 0, 1, 0, 2, 0, 0)
@@ -24,6 +25,7 @@ _PATTERN = (0, 2, 0, 1, 0, 2, 0, 0)
 _BUDGETS, _DECODER_BUDGETS = (16384, 16384, 32768, 512), (16384, 4096, 6144, 128)
 _IMAGE_TOKENS, _LATENT_TOKENS, _SAMPLES_A_TOKEN = 128, 512, 320
 _BATCH = 8
+_PADDING_A_TOKEN = 4  # padded positions that count as one token of a budget
 _PROBE_TOKENS, _PROBE_FRAMES, _PROBE_SIDE = 64, 32000, 16
 _VERIFIED = 4
 
@@ -63,6 +65,11 @@ class _Reader:
         self._kind, self._records = find_records(path, model)
         self._pad_id = (self._kind == "text" and special_token(model.path, "pad_token_id")) or 0
         self._seen: set[bytes] = set()
+        # A quantized encoder's result depends on the rest of its batch, padding included, so it is measured in batches.
+        self._is_padded = self._kind == "text" and self._signature.mask_inputs and not writes_text(self._signature)
+        self._pad_to = fixed_padding(model.path) if self._is_padded else 0
+        if longest := self._signature.max_length:
+            self._pad_to = min(self._pad_to, longest - 2)  # Some models start counting positions at 2.
 
     def dataset(self, batch: int | None, length: int | None) -> Dataset:
         random.Random(0).shuffle(self._records)
@@ -78,11 +85,9 @@ class _Reader:
         for sample in singles:
             if sum(self._tokens(probe.feeds) for probe in probes) < probe_budget:
                 probes.append(Sample(sample.label, self._shortened(sample.feeds), from_user=True))
-        # A quantized encoder's result depends a little on the rest of its batch, so it is measured in batches.
-        is_padded = self._kind == "text" and self._signature.mask_inputs and not writes_text(self._signature)
-        rows = _BATCH if is_padded else 1
+        rows = _BATCH if self._is_padded else 1
         typical = self._typical(calibration, batch or rows, length)
-        validation, held_out = self._batches(validation, rows), self._batches(held_out, rows)
+        validation, held_out = (self._batches(part, rows, self._pad_to) for part in (validation, held_out))
         return Dataset(self._path, singles, validation, held_out, probes, typical, probes[:_VERIFIED])
 
     def _typical(self, samples: list[Sample], rows: int, length: int | None) -> Feeds:
@@ -109,17 +114,15 @@ class _Reader:
             if found and (digest := _digest(found[0])) not in self._seen:
                 self._seen.add(digest)
                 samples += [Sample(record.where, feeds, from_user=True) for feeds in found]
-                budget -= sum(map(self._tokens, found))
+                budget -= max(sum(map(self._tokens, found)), self._pad_to // _PADDING_A_TOKEN)
         return samples
 
-    def _batches(self, samples: list[Sample], rows: int) -> list[Sample]:
+    def _batches(self, samples: list[Sample], rows: int, length: int = 0) -> list[Sample]:
         if self._kind == "arrays":
             return samples
         groups = [samples[start : start + rows] for start in range(0, len(samples), rows)]
-        return [
-            Sample(group[0].label, batch_of(self._signature, [s.feeds for s in group], self._pad_id), from_user=True)
-            for group in groups
-        ]
+        batches = (batch_of(self._signature, [s.feeds for s in group], self._pad_id, length) for group in groups)
+        return [Sample(group[0].label, feeds, from_user=True) for group, feeds in zip(groups, batches)]
 
     def _tokens(self, feeds: Feeds) -> int:
         """Roughly, the work of a sample."""

@@ -57,8 +57,8 @@ def _implied(spec: Input, sizes: Mapping[Axis, int]) -> np.ndarray:
     raise InputError(f"this --data gives nothing for the input {spec.name!r}; give .npz files with all the inputs")
 
 
-def batch_of(signature: Signature, samples: Sequence[Feeds], pad_id: int) -> Feeds:
-    """Padded on the right to the longest, or to the sizes that the model fixes."""
+def batch_of(signature: Signature, samples: Sequence[Feeds], pad_id: int, length: int = 0) -> Feeds:
+    """Padded on the right to the longest and to at least `length` tokens, or to the sizes that the model fixes."""
     rows = fixed_size(signature, Axis.BATCH) or len(samples)
     vocabularies = [spec for axis in (Axis.LENGTH, Axis.SOURCE) for spec in token_inputs(signature, axis)[:1]]
     feeds = dict(samples[0])
@@ -66,7 +66,7 @@ def batch_of(signature: Signature, samples: Sequence[Feeds], pad_id: int) -> Fee
         arrays = [samples[row % len(samples)][spec.name] for row in range(rows)]
         longest = np.max([array.shape for array in arrays], axis=0)
         shape = [
-            max(size, dim) if isinstance(dim, int) and axis in _ALONG_TEXT else size
+            max(size, dim if isinstance(dim, int) else length) if axis in _ALONG_TEXT else size
             for size, dim, axis in zip(longest, spec.shape, spec.axes)
         ]
         fill = pad_id if spec in vocabularies and 0 <= pad_id < (spec.limit or 0) else 0

@@ -12,6 +12,14 @@ from .texts import Text
 _LONGEST = 512
 
 
+def fixed_padding(model: Path | None) -> int:
+    """The length to which tokenizer.json pads every text on the right, or 0."""
+    match read_config(find_beside(model, "tokenizer.json")).get("padding"):
+        case {"strategy": {"Fixed": int(length)}, "direction": "Right"}:
+            return min(length, _LONGEST)
+    return 0
+
+
 class Tokenizer:
     def __init__(self, model: Path | None, longest: int | None, vocabulary: int | None) -> None:
         self._path, self._vocabulary = require_beside(model, "tokenizer.json"), vocabulary

@@ -91,6 +91,11 @@ class Signature:
         return tuple(spec for spec in self.inputs if spec.role in roles)
 
     @property
+    def safe_length(self) -> int | None:
+        """The most tokens that surely fit the position table: some models start counting positions at 2."""
+        return self.max_length - 2 if self.max_length else None
+
+    @property
     def mask_inputs(self) -> tuple[str, ...]:
         """The inputs that mark real tokens with 1 and padding with 0."""
         return tuple(spec.name for spec in self.with_role(Role.MASK))

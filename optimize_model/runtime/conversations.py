@@ -60,8 +60,9 @@ def record(
     `cross` is the cross-attention cache of `ROWS` rows; by default it is the user's, or random.
     """
     ports, rng = ports_of(signature), np.random.default_rng(0)
-    # Some models start counting positions at 2.
-    room = min(context or 1 << 30, (signature.max_length or 1 << 30) - 2)
+    room = context or 1 << 30
+    if signature.safe_length is not None:
+        room = min(room, signature.safe_length)
     window = signature.window or 0
     longest = max(min(max(_PROMPT, window + 6 if window <= _WIDEST_WINDOW_CROSSED else 0), room // 2), 1)
     if cross is None and own:

@@ -126,8 +126,8 @@ def _at_length(length: int, batch: int | None) -> list[Scenario]:
 def _texts(signature: Signature, on_gpu: bool) -> list[Scenario]:
     window = signature.window or 0
     long = max(_LONG, window + 6) if window <= _WIDEST_WINDOW_CROSSED else _LONG
-    if signature.max_length:
-        long = max(min(long, signature.max_length - 2), 1)  # Some models start counting positions at 2.
+    if signature.safe_length is not None:
+        long = max(min(long, signature.safe_length), 1)
     prompts = [
         Scenario(1, 7),
         Scenario(1, 1, source=1),

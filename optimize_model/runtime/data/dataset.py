@@ -68,8 +68,8 @@ class _Reader:
         # A quantized encoder's result depends on the rest of its batch, padding included, so it is measured in batches.
         self._is_padded = self._kind == "text" and self._signature.mask_inputs and not writes_text(self._signature)
         self._pad_to = fixed_padding(model.path) if self._is_padded else 0
-        if longest := self._signature.max_length:
-            self._pad_to = min(self._pad_to, longest - 2)  # Some models start counting positions at 2.
+        if self._signature.safe_length is not None:
+            self._pad_to = min(self._pad_to, self._signature.safe_length)
 
     def dataset(self, batch: int | None, length: int | None) -> Dataset:
         random.Random(0).shuffle(self._records)

@@ -58,8 +58,7 @@ def find_records(path: Path, model: Runner) -> tuple[str, list[Record]]:
     axis = Axis.SOURCE if signature.kind is Kind.ENCODER_DECODER else Axis.LENGTH
     if not (specs := token_inputs(signature, axis)):
         raise InputError(f"{path}: cannot tell which input takes the text; give --data .npz files")
-    # Some models start counting positions at 2.
-    limits = (_PROMPT_TOKENS if is_decoder else None, signature.max_length and signature.max_length - 2)
+    limits = (_PROMPT_TOKENS if is_decoder else None, signature.safe_length)
     fixed = fixed_size(signature, axis)
     by_step = is_decoder and fixed == 1
     longest = _SINGLE_STEPS if by_step else fixed or min(filter(None, limits), default=None)

@@ -1,8 +1,11 @@
 """Answers a prompt with a folder that `optimize-model --genai` wrote: python examples/generate.py FOLDER PROMPT"""
 
 import json
+import os
 import sys
 from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, as the runtime loads
 
 import onnxruntime_genai as og
 
@@ -11,7 +14,6 @@ NEW_TOKENS = 200
 if len(sys.argv) != 3 or not Path(sys.argv[1], "genai_config.json").is_file():
     sys.exit(__doc__)
 folder, prompt = Path(sys.argv[1]), sys.argv[2]
-og.disable_telemetry_events()
 model = og.Model(str(folder))
 tokenizer = og.Tokenizer(model)
 if (folder / "chat_template.jinja").exists() or b'"chat_template"' in (folder / "tokenizer_config.json").read_bytes():

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from . import telemetry  # noqa: F401
 from .errors import InputError, NotFusedError, OptimizeError, OptionError, OutputError, VerificationError
 from .options import FusionOptions
 from .version import __version__

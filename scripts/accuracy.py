@@ -4,6 +4,8 @@ The models come from export_models.py, and the data from accuracy_data.py. Calib
 data. Quantized models and their accuracy are kept in FOLDER/quantized; delete that to make them again.
 """
 
+import no_telemetry  # noqa: F401
+
 import argparse
 import json
 import logging

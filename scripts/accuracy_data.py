@@ -8,6 +8,8 @@ trained decoder of stabilityai/sd-vae-ft-mse, whose encoder makes the latents. N
   Speech  prompts from asterisk-core-sounds-en-wav, a third for evaluation, with pocketsphinx-testdata's LibriVox clips
 """
 
+import no_telemetry  # noqa: F401
+
 import argparse
 import bz2
 import html

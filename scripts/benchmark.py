@@ -9,6 +9,8 @@ The peers' outputs are kept in FOLDER/peers; ours are made afresh on every run. 
 --generation races --genai against GenAI's model builder and llama.cpp instead; add --help for that race's flags.
 """
 
+import no_telemetry  # noqa: F401
+
 import argparse
 import json
 import platform

@@ -8,6 +8,8 @@ newest. `models` optimizes each model with --runtime, verifies it on that wheel,
 is right there or refused. Each wheel is installed once, without its dependencies, into a folder of its own.
 """
 
+import no_telemetry  # noqa: F401
+
 import argparse
 import os
 import pickle

@@ -8,6 +8,8 @@ Every engine but node needs chromium on the PATH. WebGPU takes its software adap
 but says nothing about speed. --time runs the original there too, in alternating sessions, on one thread.
 """
 
+import no_telemetry  # noqa: F401
+
 import argparse
 import itertools
 import json

@@ -6,6 +6,8 @@ stand-in CUDA libraries. Calls into cuBLAS and cuDNN are not launches that it ca
     python scripts/cuda_counts.py DRY_RUN --gpu-python gpu-env/bin/python --their-python export-env/bin/python
 """
 
+import no_telemetry  # noqa: F401
+
 import argparse
 import json
 import os

@@ -4,6 +4,8 @@
 python scripts/draw_report.py bert-base/model.onnx
 """
 
+import no_telemetry  # noqa: F401
+
 import argparse
 import contextlib
 import io

@@ -6,6 +6,8 @@ Optimum pins transformers 4 and the dynamo exports use transformers 5, so run it
     pip install -r scripts/requirements-dynamo.txt && python scripts/export_models.py dynamo
 """
 
+import no_telemetry  # noqa: F401
+
 import argparse
 import re
 import shutil

@@ -7,6 +7,8 @@ The export comes from export_models.py, and the text from accuracy_data.py. Maki
 requirements-generation.txt. All contenders are kept in FOLDER/generation; delete one to have it made again.
 """
 
+import no_telemetry  # noqa: F401
+
 import argparse
 import hashlib
 import json

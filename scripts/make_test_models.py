@@ -8,6 +8,8 @@ it once in each environment:
     pip install -r scripts/requirements-tensorflow.txt && python scripts/make_test_models.py tensorflow
 """
 
+import no_telemetry  # noqa: F401
+
 import argparse
 import re
 import shutil

@@ -3,6 +3,8 @@
 The models come from export_models.py. Each figure is the median of runs that take turns, each in a new process.
 """
 
+import no_telemetry  # noqa: F401
+
 import argparse
 import os
 import subprocess

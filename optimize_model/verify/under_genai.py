@@ -94,10 +94,9 @@ def _script(ports: Ports, samples: list[Sample], padding: int, features: Feeds) 
 def _ask(*arguments: Any) -> dict[str, Any]:
     command = [sys.executable, "-P", genai_worker.__file__]
     request = pickle.dumps(sys.path) + pickle.dumps(arguments)
-    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}  # a check of the user's model is nobody else's business
     limit = 10 * RUN_LIMIT_SECONDS
     try:
-        done = subprocess.run(command, input=request, capture_output=True, env=environment, timeout=limit)
+        done = subprocess.run(command, input=request, capture_output=True, timeout=limit)
     except subprocess.TimeoutExpired:
         return {"error": f"generating took more than {limit:.0f} s"}
     return pickle.loads(done.stdout) if done.stdout else {"error": f"it crashed with status {done.returncode}"}

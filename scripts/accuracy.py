@@ -26,14 +26,14 @@ from onnxruntime import quantization
 from workloads import Feeds
 
 from optimize_model import FusionOptions, optimize
+from optimize_model.inputs.data import read_dataset
+from optimize_model.measure.accuracy import measure
+from optimize_model.measure.tasks import task_of
+from optimize_model.measure.timing import Stopwatch, Workload
 from optimize_model.models.signature import read_signature
-from optimize_model.runtime.data import read_dataset
 from optimize_model.runtime.session import Session
-from optimize_model.runtime.timing import Stopwatch, Workload
 from optimize_model.storage import load_model, stored_size
 from optimize_model.targets import CPU
-from optimize_model.verify.accuracy import measure
-from optimize_model.verify.tasks import task_of
 
 INT8, INT4 = FusionOptions(quantize="int8"), FusionOptions(quantize="int4")
 TEXT = "{}.txt"

@@ -24,13 +24,13 @@ from runtime_probes import Probe, probes
 from optimize_model import OptionError, optimize
 from optimize_model.graph.driver import rewrite
 from optimize_model.graph.program import Program
+from optimize_model.measure.sameness import Comparison, Reference
 from optimize_model.models.signature import read_signature
 from optimize_model.storage import load_model
 from optimize_model.targets import CPU
 from optimize_model.targets.oldest import operator_requirements, settle_oldest
 from optimize_model.targets.operators import OPERATORS
 from optimize_model.targets.releases import NEWEST, OLDEST, Version
-from optimize_model.verify import Comparison, Reference
 
 RUN = """
 import pickle, sys, onnxruntime

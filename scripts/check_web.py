@@ -25,14 +25,15 @@ from pathlib import Path
 import numpy as np
 
 from optimize_model import optimize
+from optimize_model.inputs.samples import draw
+from optimize_model.inputs.scenarios import Scenario, fit
+from optimize_model.measure.sameness import Comparison, Reference
+from optimize_model.measure.sameness.difference import Tally
+from optimize_model.measure.sameness.result import Mismatch
 from optimize_model.models.signature import Role, read_signature
-from optimize_model.runtime.samples import Sample, draw
-from optimize_model.runtime.scenarios import Scenario, fit
+from optimize_model.runtime.feeds import Sample
 from optimize_model.storage import load_model
 from optimize_model.targets import CPU
-from optimize_model.verify import Comparison, Reference
-from optimize_model.verify.difference import Tally
-from optimize_model.verify.result import Mismatch
 
 LARGE = re.compile("Attention|MatMul|Gemm|Conv|Norm|Gelu|Rotary|Softmax|Resize")
 ROUNDS, REPEATS = 2, 5

@@ -9,15 +9,15 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from optimize_model.inputs.sampling import sampled_outputs
+from optimize_model.measure.sameness import Reference
 from optimize_model.models.signature import read_signature
 from optimize_model.options import FusionOptions
 from optimize_model.pipeline.plan import Plan
 from optimize_model.pipeline.rewriting import rewrite_model
 from optimize_model.pipeline.tradeoffs import comparison
-from optimize_model.runtime.sampling import sampled_outputs
 from optimize_model.storage import load_model, stage
 from optimize_model.targets import Target
-from optimize_model.verify import Reference
 
 EXPORTS = Path(__file__).parent / "exports"
 BERT = EXPORTS / "bert-optimum-eager-op14.onnx"
@@ -79,6 +79,7 @@ class Optimized:
     blocks: object
     rules: Counter
     notes: list
+    codes: list
 
     @property
     def ops(self):
@@ -104,7 +105,8 @@ def rewritten(source, target="cpu", **options):
     with stage(result.model, None) as staged:
         proto = staged.to_proto()
     onnx.checker.check_model(proto, full_check=True)
-    return Optimized(proto, result.blocks, Counter(step.rule for step in result.steps), result.notes)
+    texts, codes = [note.text for note in result.notes], [note.code for note in result.notes]
+    return Optimized(proto, result.blocks, Counter(step.rule for step in result.steps), texts, codes)
 
 
 def verify(original, candidate, signature, comparison, target="cpu", **settings):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..bundles import genai
+from ..deliver import genai
 from ..errors import OptimizeError, OptionError, VerificationError
 from ..models.decoders import cannot_run
 from ..pipeline.result import Statistics

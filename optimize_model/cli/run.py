@@ -7,11 +7,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..bundles import folders
+from ..deliver import folders
 from ..errors import OptimizeError, OptionError
+from ..inputs.data import all_data_files
 from ..pipeline.job import check_choices
 from ..pipeline.measuring import check_max_loss
-from ..runtime.data import all_data_files
 from ..storage import check_writable, copy_atomically, entry, is_among, make_folder, write_atomically
 from ..targets import Target
 from .display import Display

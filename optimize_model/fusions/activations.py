@@ -6,11 +6,11 @@ import math
 
 import onnx_ir as ir
 
+from ..analysis.algebra import Polynomial, agree, mentions, multiplied, polynomial, power_of, times_term, upstream
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.nodes import attribute, is_private, op, operands, optional, producer
 from ..graph.rule import Replacement, RuleSet
-from ..readers.algebra import Polynomial, agree, mentions, multiplied, polynomial, power_of, times_term, upstream
 from ..targets.kernels import has_kernel, need_kernel
 
 rules = RuleSet()

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ..analysis.operands import aligned, need_in_range
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import Shape
 from ..graph.nodes import attribute, both_orders, need, op, operands, private_producer, producer
 from ..graph.ops import RESHAPES
 from ..graph.rule import Replacement, RuleSet
-from ..readers.operands import aligned, need_in_range
 
 rules = RuleSet()
 

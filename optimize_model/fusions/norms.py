@@ -8,6 +8,17 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ..analysis.algebra import agree, mentions, polynomial, power_of, times_term, upstream
+from ..analysis.moments import Spread, is_mean, kept_shape, mean_square, of_centred, read_spreads
+from ..analysis.operands import (
+    aligned,
+    is_single,
+    need_free_rounding,
+    need_full_precision,
+    need_product_in_range,
+    unexpanded,
+    uniform,
+)
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import is_static, product
@@ -26,19 +37,8 @@ from ..graph.nodes import (
 )
 from ..graph.ops import NORMS, RESHAPES
 from ..graph.rule import Replacement, RuleSet
-from ..readers.algebra import agree, mentions, polynomial, power_of, times_term, upstream
-from ..readers.moments import Spread, is_mean, kept_shape, mean_square, of_centred, read_spreads
-from ..readers.operands import (
-    aligned,
-    is_single,
-    need_free_rounding,
-    need_full_precision,
-    need_product_in_range,
-    unexpanded,
-    uniform,
-)
 from ..targets.kernels import need_kernel
-from ..targets.rms_norm import decomposed, has_rms_norm
+from .rms_norm import decomposed, has_rms_norm
 
 rules = RuleSet()
 instance_rules = RuleSet()

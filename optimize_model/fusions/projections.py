@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from ..analysis.linear import read_projection
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import exact_quotient, product
@@ -13,7 +14,6 @@ from ..graph.nodes import Refusal, is_used, need, op, operands
 from ..graph.ops import LAYOUT
 from ..graph.rule import Replacement, RuleSet
 from ..graph.view import SELECTIONS, Factor, View, offsets, plan
-from ..readers.linear import read_projection
 
 rules = RuleSet()
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ..analysis.operands import aligned, scaled
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.dims import Atom, Dim, Shape, as_atom, atoms_of, divide, without_units
@@ -20,7 +21,6 @@ from ..graph.ops import LAYOUT, RESHAPES, UNARY
 from ..graph.rule import Replacement, RuleSet
 from ..graph.sizes import Sizes
 from ..graph.view import offsets, read_view
-from ..readers.operands import aligned, scaled
 
 rules = RuleSet()
 

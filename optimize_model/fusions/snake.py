@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ..analysis.algebra import Polynomial, Term, polynomial, power_of, upstream
+from ..analysis.operands import aligned, need_free_rounding
 from ..graph import facts
 from ..graph.builder import Builder
 from ..graph.nodes import attribute, is_private, need, operands, producer
 from ..graph.rule import Replacement, RuleSet
-from ..readers.algebra import Polynomial, Term, polynomial, power_of, upstream
-from ..readers.operands import aligned, need_free_rounding
 
 rules = RuleSet()
 

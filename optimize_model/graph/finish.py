@@ -89,7 +89,7 @@ def start_afresh(program: Program) -> None:
 def _raise_opset(program: Program) -> None:
     newest = max(program.graph.all_nodes(), key=opsets.required, default=None)
     if newest and (opset := opsets.required(newest)) > program.opset:
-        program.notes.append(f"opset raised from {program.opset} to {opset}, for {newest.op_type}")
+        program.note("opset-raised", f"opset raised from {program.opset} to {opset}, for {newest.op_type}")
         program.opset, program.model.ir_version = opset, max(program.model.ir_version, opsets.ir_version_for(opset))
 
 

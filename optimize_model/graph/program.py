@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
+from ..notes import Note
 from ..storage import subgraphs
 from . import opsets
 from .constants import Constants
@@ -50,7 +51,7 @@ class Program:
     local_constants: bool = False  # each body gets its own copy of the small constants and sizes that it reads
     usual_sides: dict[str, int] = field(default_factory=dict)  # by image input: the side to weigh costs at
     steps: list[Step] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # lines for the report
+    notes: list[Note] = field(default_factory=list)
     crashes: dict[str, tuple[str, str]] = field(default_factory=dict)  # by rule: the first node, and the exception
     unfused: list[tuple[str, str]] = field(default_factory=list)  # the node of each attention block left, and why
 
@@ -76,9 +77,9 @@ class Program:
     def has(self, *ops: str) -> bool:
         return any(op(node) in ops for node in self.graph.all_nodes())
 
-    def note_once(self, line: str) -> None:
-        if line not in self.notes:
-            self.notes.append(line)
+    def note(self, code: str, text: str) -> None:
+        if (note := Note(code, text)) not in self.notes:
+            self.notes.append(note)
 
     def sizes(self, graph: ir.Graph, outer: Sizes | None = None) -> Sizes:
         if graph not in self._sizes:

@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import onnx_ir as ir
 
 from ..errors import OptionError
-from ..interface.generation import Ports
 from .signature import Axis, Input, Role, Signature
 
 EXPORT_AGAIN = "export it with `optimum-cli export onnx --task text-generation-with-past`"
 _CACHE_AXES = (Axis.BATCH, Axis.FREE, Axis.PAST, Axis.FREE)
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+CAPACITY = "max_sequence_length"
+"""The name of the token axis of a KV cache that is one buffer for past and present."""
+
+
+@dataclass(frozen=True)
+class Ports:
+    """The names of a decoder's inputs and outputs."""
+
+    ids: str
+    mask: str | None
+    positions: str | None
+    logits: str
+    presents: dict[str, str]
+    """For each input of the self-attention cache, its output."""
+    cross: tuple[str, ...]
+    """The inputs of the cross-attention cache."""
 
 
 def cannot_run(reason: str) -> OptionError:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from ..graph.facts import HALF_TYPES
 from ..graph.program import Program
 from ..graph.rule import RuleSet
-from ..interface import dynamic_axes, last_logits, shared_rows
 from ..models.signature import Axis, Kind, Role, Signature
 from ..options import FusionOptions
-from ..precision.float16 import convert as float16
-from ..precision.float16.ranges import Sampler
-from ..precision.quantize import rewrite as quantize
-from ..precision.quantize.recipes import Recipes
-from ..savings import padding
+from ..passes.float16 import convert as float16
+from ..passes.float16.ranges import Sampler
+from ..passes.interface import dynamic_axes, last_logits, shared_rows
+from ..passes.prune import padding
+from ..passes.quantize import rewrite as quantize
+from ..passes.quantize.recipes import Recipes
 
 USUAL_LATENT_SIDE, USUAL_IMAGE_SIDE = 32, 224
 
@@ -38,9 +38,10 @@ class Actions:
 
     def mention_unrelated_axes(self, program: Program) -> None:
         if len(names := list(_unrelated_axes(self.signature))) > 1 and dynamic_axes.inputs_may_broadcast(program):
-            program.notes.append(
+            program.note(
+                "unrelated-axes",
                 f"{names[0]!r} and {names[1]!r} name their axes differently, so their sizes may differ; "
-                "--dynamic-axes names them alike, which can fuse more"
+                "--dynamic-axes names them alike, which can fuse more",
             )
 
     def keep_shared_rows(self, program: Program) -> None:
@@ -95,11 +96,15 @@ class Actions:
 
     def quantize(self, program: Program) -> None:
         if self.options.quantize == "int4" and self.bits == 8:
-            program.notes.append("int4 is for decoders; this model gets int8, which runs faster on many tokens at once")
+            program.note(
+                "int4-for-decoders",
+                "int4 is for decoders; this model gets int8, which runs faster on many tokens at once",
+            )
         elif self.bits == 4 and self.recipes is None:
-            program.notes.append(
+            program.note(
+                "int4-uncalibrated",
                 "int4 without --data rounds to nearest and is not measured; "
-                "calibrating on a sample of your text can halve the KL divergence"
+                "calibrating on a sample of your text can halve the KL divergence",
             )
         quantize.quantize(program, bits=self.bits, causal=self._is_decoder, ids=self.token_inputs, recipes=self.recipes)
 

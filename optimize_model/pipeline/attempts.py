@@ -10,13 +10,13 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
+from ..measure.sameness import Reference, Verification
+from ..measure.sameness.assumptions import forget_shapes, stale_shape
 from ..options import FusionOptions
-from ..precision.float16.plan import SENSITIVE
+from ..passes.float16.plan import SENSITIVE
 from ..runtime.session import installed_version
 from ..storage import Staged, load_model, stage
 from ..targets.releases import OLDEST
-from ..verify import Reference, Verification
-from ..verify.assumptions import forget_shapes, stale_shape
 from . import tradeoffs
 from .diagnosis import Diagnosis, diagnose
 from .job import Job

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError
+from ..measure.accuracy import LayerCost
+from ..measure.calibration import Calibration, Probes, calibrate
+from ..measure.sameness.result import Mismatch
 from ..models.signature import Role
-from ..precision.calibration import Calibration, Probes, calibrate
+from ..runtime.feeds import Feeds
 from ..runtime.process import Refused
-from ..runtime.samples import Feeds
-from ..verify.accuracy import LayerCost
-from ..verify.result import Mismatch
 from .actions import Actions
 from .job import Job
 from .measuring import Meter, with_all_logits

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ..errors import OptionError
 from ..graph.opsets import OLDEST
 from ..graph.program import Step
+from ..measure.sameness import Reference
+from ..measure.sameness.assumptions import names_with_several_sizes, non_binary_masks
 from ..storage import stage
-from ..verify import Reference
-from ..verify.assumptions import names_with_several_sizes, non_binary_masks
 from . import tradeoffs
 from .job import Job
 from .plan import Plan

@@ -10,14 +10,14 @@ from typing import Literal
 import onnx
 
 from ..errors import NotFusedError, OptionError, VerificationError
+from ..inputs.data import all_data_files
+from ..measure.accuracy import LayerCost
+from ..measure.timing import Workload
 from ..options import FusionOptions
-from ..runtime.data import all_data_files
 from ..runtime.process import free_dropped_sessions
 from ..runtime.session import installed_version
-from ..runtime.timing import Workload
 from ..storage import check_writable, refuse_to_overwrite, scratch_folder
 from ..targets import Target
-from ..verify.accuracy import LayerCost
 from . import tuning
 from .attempts import best_attempt
 from .calibration import calibrated

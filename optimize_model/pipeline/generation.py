@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from ..errors import OptionError
 from ..graph.program import Program
-from ..interface import generation
 from ..models.decoders import ports_of
 from ..options import FusionOptions
+from ..passes import kv_cache as generation
 from .actions import Actions
 
 DEFAULT_CONTEXT = 4096

@@ -16,16 +16,16 @@ import onnx_ir as ir
 from ..errors import InputError, OptionError
 from ..graph.opsets import OLDEST
 from ..graph.program import Program
+from ..inputs.data import Dataset
+from ..inputs.sampling import sampled_outputs
+from ..inputs.user_inputs import read_arrays
+from ..measure.timing import NotTimed, Workload, benchmark
 from ..models import handlers
 from ..models.signature import Signature, read_signature
 from ..options import FusionOptions
-from ..runtime.data import Dataset
+from ..runtime.feeds import Sample
 from ..runtime.noise import fix_noise
-from ..runtime.samples import Sample
-from ..runtime.sampling import sampled_outputs
 from ..runtime.session import newest_opset
-from ..runtime.timing import NotTimed, Workload, benchmark
-from ..runtime.user_inputs import read_arrays
 from ..storage import load_model, side_files, stored_size
 from ..targets import Target
 from ..version import __version__
@@ -176,7 +176,7 @@ class Job:
             )
         if self.target.in_browser and self.options.quantize == "int8":
             warnings.append("int8 products run in WebAssembly, also under WebGPU; for WebGPU, pass --float16 instead")
-        notes, oldest = list(rewritten.notes), rewritten.oldest
+        notes, oldest = [note.text for note in rewritten.notes], rewritten.oldest
         if oldest.silent:
             notes.append(
                 f"some versions of ONNX Runtime before {oldest.version} load this model and may give wrong numbers"

@@ -12,18 +12,18 @@ import numpy as np
 import onnx
 
 from ..errors import InputError, OptionError
+from ..inputs.data import Dataset, read_dataset
+from ..inputs.user_inputs import run_original
+from ..measure.accuracy import LayerCost, Measurement, measure
+from ..measure.sameness.result import Mismatch
+from ..measure.tasks import Task, task_of
+from ..measure.timing import Workload
 from ..options import FusionOptions
-from ..runtime.data import Dataset, read_dataset
+from ..runtime.feeds import Sample
 from ..runtime.noise import fix_noise
 from ..runtime.process import Refused, RuntimeMissing
-from ..runtime.samples import Sample
 from ..runtime.session import Session
-from ..runtime.timing import Workload
-from ..runtime.user_inputs import run_original
 from ..storage import stage
-from ..verify.accuracy import LayerCost, Measurement, measure
-from ..verify.result import Mismatch
-from ..verify.tasks import Task, task_of
 from . import tradeoffs
 from .job import Job
 from .result import Result

@@ -6,49 +6,28 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ..fusions import activations, attention, group_norm, norms, projections, rotary, snake
+from ..fusions import activations, attention, group_norm, norms, plain_norms, projections, rms_norm, rotary, snake
 from ..fusions.attention.census import take_census
 from ..fusions.contrib import biases, embedding, integers, skip_norm
 from ..fusions.contrib import gemm_fast_gelu as gemm
-from ..fusions.cuda import diffusion, packed_heads, packing_mode, qordered
+from ..fusions.cuda import diffusion, packed_heads
 from ..graph.driver import rewrite
 from ..graph.finish import start_afresh
 from ..graph.program import EVERYTHING, Program
 from ..graph.rule import RuleSet
-from ..interface import input_types
 from ..models.signature import Kind, Signature
 from ..options import FusionOptions
-from ..precision.quantize.tying import tie_embeddings
-from ..rules import CANONICAL, FINAL, indexing, products
-from ..savings import (
-    lifting,
-    padding,
-    pointwise,
-    ragged,
-    rows,
-    segments,
-    transposed_1d,
-    unmasked,
-    upsampling,
-    winograd,
-    winograd_1d,
-)
-from ..targets import (
-    CPU,
-    Target,
-    channels_last,
-    host_copies,
-    kernels,
-    load_time,
-    plain_norms,
-    prepacking,
-    rms_norm,
-    uploads,
-)
-from ..targets import activations as activation_kernels
-from ..targets import attention as attention_kernels
-from ..targets import rotary as rotary_kernels
-from ..targets.attention import packing
+from ..passes.convolutions import lifting, pointwise, segments, transposed_1d, upsampling, winograd, winograd_1d
+from ..passes.interface import input_types
+from ..passes.lower import activations as activation_kernels
+from ..passes.lower import attention as attention_kernels
+from ..passes.lower import channels_last, host_copies, load_time, prepacking, qordered, uploads
+from ..passes.lower import rotary as rotary_kernels
+from ..passes.lower.attention import packing
+from ..passes.prune import packing_mode, padding, ragged, rows, unmasked
+from ..passes.quantize.tying import tie_embeddings
+from ..passes.simplify import CANONICAL, FINAL, indexing, products
+from ..targets import CPU, Target, kernels
 from . import generation
 from .actions import Actions
 

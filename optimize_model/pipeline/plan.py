@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ..graph.program import Step
-from ..precision.quantize.recipes import Recipes
+from ..passes.quantize.recipes import Recipes
 
 
 @dataclass(frozen=True)

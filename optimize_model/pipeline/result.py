@@ -10,9 +10,9 @@ import onnx
 import onnx_ir as ir
 
 from ..fusions.attention.census import Blocks
-from ..runtime.timing import Timing
-from ..verify import Verification
-from ..verify.accuracy import Accuracy
+from ..measure.accuracy import Accuracy
+from ..measure.sameness import Verification
+from ..measure.timing import Timing
 
 SKIPPED = Verification("skipped", "verification was turned off")
 

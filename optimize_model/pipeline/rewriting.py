@@ -20,9 +20,10 @@ from ..graph.opsets import OLDEST
 from ..graph.program import Program, Step
 from ..graph.rule import RuleSet
 from ..models.signature import Signature
+from ..notes import Note
 from ..options import FusionOptions
-from ..precision.float16.ranges import Sampler
-from ..rules import CANONICAL
+from ..passes.float16.ranges import Sampler
+from ..passes.simplify import CANONICAL
 from ..storage import drop_contradicted_records
 from ..targets import Target
 from ..targets.kernels import lacks_cpu_kernel, need_forms
@@ -38,7 +39,7 @@ class Rewritten:
     model: ir.Model
     blocks: Blocks
     steps: list[Step]
-    notes: list[str]
+    notes: list[Note]
     crashes: list[str]
     """A warning for each rule that crashed."""
     oldest: Requirement
@@ -70,7 +71,9 @@ def rewrite_model(
             _run(stage, program)
     blocks = count_blocks(program)
     if blocks.left and (defaults := sum(value.is_initializer() for value in program.graph.inputs)):
-        program.notes.append(f"{defaults} initializers are also inputs, so they are not read as constants")
+        program.note(
+            "initializers-as-inputs", f"{defaults} initializers are also inputs, so they are not read as constants"
+        )
     crashes = [
         (
             f"the rewrite {rule} crashed at {node} ({error}), so it was left out there; "
@@ -119,7 +122,7 @@ def _program(
         step_limit=step_limit,
     )
     if opset < OLDEST:
-        program.notes.append(f"opset raised from {opset} to {OLDEST}, the oldest supported")
+        program.note("opset-raised", f"opset raised from {opset} to {OLDEST}, the oldest supported")
     program.ceiling = max(program.opset, min(program.ceiling, target.newest_opset, options.opset or program.ceiling))
     return program
 
@@ -133,7 +136,9 @@ def _left_as_it_is(model: ir.Model, options: FusionOptions, target: Target) -> R
             f"{next(iter(flags))} cannot be applied, as this model's {obstacle}; export it with a newer opset"
         )
     note = f"left as it is: its {obstacle}; export it with a newer opset to have it optimized"
-    return Rewritten(model, Blocks(0, (), frozenset()), [], [note], [], settle_oldest(model, target, []))
+    return Rewritten(
+        model, Blocks(0, (), frozenset()), [], [Note("opset-too-old", note)], [], settle_oldest(model, target, [])
+    )
 
 
 def _run(stage: Pass, program: Program) -> None:

@@ -1,8 +1,8 @@
 """What each option that changes results or the interface gives up, for verification and for the report."""
 
+from ..measure.sameness import Comparison
 from ..options import FusionOptions
 from ..targets import CPU, Target
-from ..verify import Comparison
 
 # Option: its line in the report, and the error that verification then accepts.
 _TRADEOFFS: dict[str, tuple[str, float | None]] = {

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..graph.program import EVERYTHING
-from ..runtime.timing import Loaded, NotTimed, Stopwatch, Workload
-from ..savings.lifting import KEEP_1D
-from ..savings.pointwise import KEEP_MATMUL
-from ..savings.unmasked import KEEP_MASK
+from ..measure.timing import Loaded, NotTimed, Stopwatch, Workload
+from ..passes.convolutions.lifting import KEEP_1D
+from ..passes.convolutions.pointwise import KEEP_MATMUL
+from ..passes.prune.unmasked import KEEP_MASK
 from ..storage import stage
 from . import tradeoffs
 from .job import Job

@@ -1,1 +1,1 @@
-"""Running a model: sessions, sample inputs, the user's data and timing."""
+"""Sessions, and the process that holds ONNX Runtime."""

@@ -22,8 +22,8 @@ from ..targets import CPU, Target
 from ..targets.operators.expansion import KernelLimit
 from ..targets.releases import Version
 from .expansion import expand
+from .feeds import Feeds, Sample
 from .process import Process, Refused, RuntimeMissing, process
-from .samples import Feeds, Sample
 from .worker import CUDA
 
 Outputs = dict[str, Any]

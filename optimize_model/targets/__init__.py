@@ -1,4 +1,4 @@
-"""What each target can run, and the lowering of neutral operators to its kernels."""
+"""Facts about each target: its operators, their limits, and the releases of ONNX Runtime."""
 
 from .target import CPU, Target
 

@@ -85,15 +85,16 @@ def _check_node(program: Program, node: ir.Node) -> None:
         return
     if program.target.on_gpu and dtype not in record.cuda and dtype in record.cpu:
         note = f"CUDA has no {node.op_type} kernel for {dtype.name.lower()}: the input's nodes will run on the CPU"
-        program.note_once(note)
+        program.note("kernel-missing", note)
         return
     if (
         program.target.in_browser
         and dtype in record.cpu
         and (dtype not in record.web or any(not form.on_web and form.holds(node) for form in record.forms))
     ):
-        program.note_once(
-            f"WebGPU may not run the input's own {node.op_type} nodes; optimize the unfused export instead"
+        program.note(
+            "webgpu-kernel-missing",
+            f"WebGPU may not run the input's own {node.op_type} nodes; optimize the unfused export instead",
         )
         return
     need_kernel(program, name, dtype)

@@ -39,7 +39,7 @@ def test_a_missed_bound_is_status_3_and_nothing_is_written(tmp_path, product):
 
 
 def test_data_is_verified_and_timed_without_a_lossy_flag(product, monkeypatch):
-    monkeypatch.setattr("optimize_model.runtime.timing._SECONDS", 0)
+    monkeypatch.setattr("optimize_model.measure.timing._SECONDS", 0)
     plain, with_data = optimize(product[0]), optimize(product[0], data=product[3], benchmark=True)
     assert with_data.verification.samples > plain.verification.samples and with_data.accuracy is None
     assert with_data.timing.workload == "the inputs in data"

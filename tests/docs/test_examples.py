@@ -133,7 +133,7 @@ class Reader:
 @pytest.fixture
 def reader(tmp_path, monkeypatch, one_process):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("optimize_model.runtime.timing._SECONDS", 0)  # the fewest rounds
+    monkeypatch.setattr("optimize_model.measure.timing._SECONDS", 0)  # the fewest rounds
     return Reader()
 
 

@@ -10,8 +10,8 @@ import onnx_ir as ir
 import pytest
 from harness import EXPORTS
 
+from optimize_model.inputs.samples import Restrictions, sample_sets
 from optimize_model.models.signature import Role, read_signature
-from optimize_model.runtime.samples import Restrictions, sample_sets
 from optimize_model.storage import load_model
 
 

@@ -7,9 +7,9 @@ from harness import EXPORTS
 from onnxruntime.quantization import CalibrationDataReader, quantize_dynamic, quantize_static
 
 from optimize_model import optimize
+from optimize_model.inputs.samples import Restrictions
+from optimize_model.inputs.sampling import accepted_runs
 from optimize_model.models.signature import read_signature
-from optimize_model.runtime.samples import Restrictions
-from optimize_model.runtime.sampling import accepted_runs
 from optimize_model.runtime.session import Session
 from optimize_model.storage import load_model
 

@@ -6,8 +6,8 @@ from command import call, refusal, reported
 from harness import BERT
 
 from optimize_model import FusionOptions, optimize
+from optimize_model.measure.timing import Stopwatch
 from optimize_model.pipeline import tuning
-from optimize_model.runtime.timing import Stopwatch
 from optimize_model.storage import load_model
 
 
@@ -21,7 +21,7 @@ def costing(monkeypatch, costs, noise=(1,)):
         return ((first * factor, second) for factor in itertools.islice(itertools.cycle(noise), 21))
 
     monkeypatch.setattr(tuning, "Stopwatch", type("Costs", (Stopwatch,), {"load": load, "rounds": rounds}))
-    monkeypatch.setattr("optimize_model.runtime.timing._MAX_ROUNDS", 7)
+    monkeypatch.setattr("optimize_model.measure.timing._MAX_ROUNDS", 7)
 
 
 def test_slower_fusions_are_left_out_and_the_flags_repeat_the_bytes(monkeypatch, tmp_path):
@@ -50,7 +50,7 @@ def test_required_fusions_are_kept(monkeypatch):
 
 
 def test_the_command_tunes_on_the_workload_given(monkeypatch, tmp_path):
-    monkeypatch.setattr("optimize_model.runtime.timing._MAX_ROUNDS", 7)
+    monkeypatch.setattr("optimize_model.measure.timing._MAX_ROUNDS", 7)
     report = reported(tmp_path, BERT, "--dry-run", "--tune", "--threads", 1, "--length", 9)["models"][0]["result"]
     assert "length 9" in report["timing"]["workload"]
     assert any(note.startswith("tuning: skip-layer-norm is") for note in report["notes"])
@@ -85,7 +85,7 @@ def test_a_flag_that_asks_for_a_change_outranks_speed(monkeypatch):
 
 def test_forms_that_no_default_writes_are_tried(monkeypatch):
     costing(monkeypatch, {"Conv": -10, "If": -10})
-    monkeypatch.setattr("optimize_model.savings.pointwise._MIN_WIDTH", 16)
+    monkeypatch.setattr("optimize_model.passes.convolutions.pointwise._MIN_WIDTH", 16)
     result = optimize(BERT, tune=True)
     assert {"linear-as-conv", "skip-full-mask"} <= set(result.rules) and result.verification.status == "passed"
     assert any("--disable plain-matmul,pack-projections,always-mask in place" in note for note in result.notes)

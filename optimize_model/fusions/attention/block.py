@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from ...analysis.operands import scaled
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import Dim, Shape, product
 from ...graph.nodes import Refusal, describe, op, operands
 from ...graph.ops import LAYOUT
 from ...graph.view import MAX_CHAIN, Factor, View, build
-from ...readers.operands import scaled
 
 
 @dataclass(frozen=True)

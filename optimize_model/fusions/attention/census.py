@@ -12,7 +12,7 @@ from ...graph.nodes import REFUSAL, attribute, describe, op, producer
 from ...graph.ops import LAYOUT
 from ...graph.program import Program
 from ...graph.tags import Tag
-from ...targets.attention.cuda_kernels import ExpectedKernel, expected_kernels
+from ...targets.cuda_kernels import ExpectedKernel, expected_kernels
 
 _PRODUCTS = frozenset({"MatMul", "Einsum", "Gemm", "MatMulInteger", "QLinearMatMul", "ms.FusedMatMul"})
 _MAX_VISITS = 256

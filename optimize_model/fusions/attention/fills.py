@@ -12,12 +12,12 @@ import math
 
 import onnx_ir as ir
 
+from ...analysis.masks import is_absolute
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.nodes import op
 from ...graph.ops import NORMS
 from ...graph.view import View, build
-from ...readers.masks import is_absolute
 from .block import Adjustment, Block
 from .heads import Heads
 

@@ -7,13 +7,13 @@ from functools import reduce
 
 import onnx_ir as ir
 
+from ...analysis.masks import HIDES, is_absolute
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import Dim, Shape
 from ...graph.elements import Case, cases
 from ...graph.nodes import Refusal, need
 from ...graph.positions import Place, Positions
-from ...readers.masks import HIDES, is_absolute
 
 _NEGLIGIBLE = 2.0**-24  # added to a score, this moves its probability by less than float32 can show
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ...analysis.masks import HIDES, is_absolute
+from ...analysis.operands import scaled
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import Atom, Shape
@@ -16,8 +18,6 @@ from ...graph.nodes import Refusal, both_orders, describe, maker_of, need, op, o
 from ...graph.ops import LAYOUT
 from ...graph.rule import Replacement, RuleSet
 from ...graph.view import Factor, View, build, is_uniform
-from ...readers.masks import HIDES, is_absolute
-from ...readers.operands import scaled
 from .block import Adjustment, Block, broadcast, for_each_query, read_operand, spread_over
 from .census import WEIGHS
 from .factors import is_separable, weigh_result, weigh_values

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ...analysis.pieces import Piece, read_piece
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.nodes import describe, need, operands, private_producer
 from ...graph.view import View, offsets
-from ...rules.slicing import Piece, read_piece
 
 
 class Sink(NamedTuple):

@@ -6,6 +6,7 @@ import math
 
 import onnx_ir as ir
 
+from ...analysis.masks import band
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import exact_quotient
@@ -14,7 +15,6 @@ from ...graph.nodes import attribute, is_used, need, operands, optional, produce
 from ...graph.ops import LAYOUT
 from ...graph.rule import Replacement, RuleSet
 from ...graph.view import build
-from ...readers.masks import band
 from ...targets.kernels import has_kernel
 from ...targets.operators.attention_forms import STANDARD
 from .block import Adjustment, Block, broadcast, for_each_query, read_operand, reshaped

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ...analysis.operands import aligned
 from ...graph import facts
 from ...graph.attention import BIAS, KEY, KEY_MASK, PAST_KEY, QUERY, VALUE
 from ...graph.builder import Builder
 from ...graph.heads import side_by_side
 from ...graph.nodes import attribute, attributes, operands, optional, producer
 from ...graph.rule import Replacement, RuleSet
-from ...readers.operands import aligned
 from .write import cheapest_mask
 
 rules = RuleSet()

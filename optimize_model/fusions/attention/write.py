@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ...analysis.masks import HIDES, floor_of, floored, lower_bound
+from ...analysis.operands import aligned
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import Dim, Shape, product
 from ...graph.heads import HEADS_FIRST
 from ...graph.nodes import both_orders, describe, need, operands, producer
 from ...graph.view import View, build, coalesce, size_of
-from ...readers.masks import HIDES, floor_of, floored, lower_bound
-from ...readers.operands import aligned
 from .block import Adjustment, Block, reshaped
 from .fills import is_mild, is_normalized, with_exact_fills
 from .heads import Heads, read_heads

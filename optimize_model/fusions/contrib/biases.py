@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ...analysis.linear import split_bias
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.nodes import attribute, op, optional, private_producer
 from ...graph.rule import Replacement, RuleSet
-from ...readers.linear import split_bias
 from ...targets.kernels import need_kernel
 
 rules = RuleSet()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ...analysis.operands import aligned, unexpanded
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import Dim, exact_quotient, product
@@ -14,7 +15,6 @@ from ...graph.nodes import attribute, op, operands, optional, private_producer, 
 from ...graph.ops import LAYOUT
 from ...graph.rule import Replacement, RuleSet
 from ...graph.view import Factor, View, read_view
-from ...readers.operands import aligned, unexpanded
 from ...targets.kernels import need_kernel
 from .skip_norm import norm_after
 

@@ -37,7 +37,10 @@ def fuse_gemm_fast_gelu(program: Program) -> None:
     nodes = list(program.graph.all_nodes())
     fused = [node for node in nodes if op(node) == f"ms.{_NAME}"]
     if not fused:
-        program.notes.append(f"no {_NAME} was written: it takes the tanh form of GELU, as --gelu-approximation gives")
+        program.note(
+            "no-gemm-fast-gelu",
+            f"no {_NAME} was written: it takes the tanh form of GELU, as --gelu-approximation gives",
+        )
         return
     x, weight, bias = (ir.Value(name=name) for name in ("X", "W", "bias"))
     product = ir.node("MatMul", [x, weight])

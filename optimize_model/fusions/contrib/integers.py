@@ -22,7 +22,7 @@ from ...graph.nodes import (
 )
 from ...graph.program import Program
 from ...graph.rule import Replacement, RuleSet
-from ...targets import plain_norms
+from .. import plain_norms
 
 rules = RuleSet()
 

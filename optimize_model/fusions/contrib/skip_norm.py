@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ...analysis.linear import split_bias
+from ...analysis.signals import follows_signal
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import as_atom
@@ -23,10 +25,8 @@ from ...graph.nodes import (
 )
 from ...graph.ops import NORMS
 from ...graph.rule import Replacement, RuleSet
-from ...readers.linear import split_bias
-from ...readers.signals import follows_signal
 from ...targets.kernels import need_kernel
-from ...targets.plain_norms import plain_norm
+from ..plain_norms import plain_norm
 
 rules = RuleSet()
 

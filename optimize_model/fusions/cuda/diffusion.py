@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ...analysis.linear import split_bias
+from ...analysis.operands import aligned
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.nodes import (
@@ -19,8 +21,6 @@ from ...graph.nodes import (
 )
 from ...graph.rule import Replacement, RuleSet
 from ...graph.view import SELECTIONS, View, read_view
-from ...readers.linear import split_bias
-from ...readers.operands import aligned
 from ...targets.kernels import need_kernel, need_limits
 
 rules = RuleSet()

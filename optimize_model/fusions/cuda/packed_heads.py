@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ...analysis.linear import read_projection
+from ...analysis.operands import uniform
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.nodes import attribute, attributes, is_private, only_first_output_used, operands, optional
 from ...graph.rule import Replacement, RuleSet
-from ...readers.linear import read_projection
-from ...readers.operands import uniform
 from ...targets.kernels import need_kernel
 
 rules = RuleSet()

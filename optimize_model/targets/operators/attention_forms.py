@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from ...analysis.masks import lower_bound
 from ...graph import facts
 from ...graph.nodes import attribute, operands, optional
-from ...readers.masks import lower_bound
 from ..releases import NEWEST, Version
 from .record import Form
 

@@ -1,0 +1,1 @@
+"""What models are run on: generated samples, the user's data, and a model's own text."""

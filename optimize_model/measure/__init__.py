@@ -1,0 +1,1 @@
+"""Runs models to learn their sameness, their loss in the task's terms, their time, and how to quantize them."""

@@ -1,0 +1,178 @@
+"""The steps of calibration: statistics layer by layer, then sensitivities, then the order of all choices."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from ...fusions import rms_norm
+from ...graph import facts
+from ...graph.driver import rewrite
+from ...graph.finish import finish
+from ...graph.program import Program
+from ...graph.rule import RuleSet
+from ...passes.quantize.convolutions import find_convolutions
+from ...passes.quantize.forms import Form, product_forms, table_forms
+from ...passes.quantize.plan import find_weights
+from ...passes.quantize.recipes import Recipes, recipe_key
+from ...passes.quantize.smoothing import extra_passes
+from ...passes.quantize.weights import Matrix
+from ...passes.simplify.folding import take_branch
+from ...runtime.feeds import Feeds, Sample
+from ...storage import drop_contradicted_records
+from ...targets.operators import F16, F32
+from .allocation import Allocation
+from .estimates import Estimator, table_choices
+from .layers import Layer, Weight, find_layers
+from .ranges import Ranges, ends
+from .rounder import Rounder
+from .sensitivity import Probes, measure_sensitivities
+from .statistics import Statistics
+from .stream import Tap, stream
+
+_FEATURE_MAP_LOAD = 2
+Report = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    allocation: Allocation
+    _keys: dict[Matrix, bytes]
+    _rounder: Rounder
+
+    def recipes(self, level: int, progress: Report) -> Recipes:
+        choices, recipes = self.allocation.choices(level), {}
+        for at, (weight, choice) in enumerate(choices.items()):
+            progress(f"weight {at + 1} of {len(choices)}")
+            for matrix in filter(self._keys.__contains__, weight.matrices):
+                recipes[self._keys[matrix]] = self._rounder.recipe(weight, matrix, choice)
+        return recipes
+
+
+def calibrate(
+    program: Program,
+    samples: Sequence[Sample],
+    probes: Probes,
+    folder: Path,
+    *,
+    bits: int,
+    in_float16: bool,
+    ids: Collection[str],
+    switches: Feeds,
+    step: Callable[[str], Report],
+) -> Calibration | None:
+    """Consumes a program that is ready to be quantized. None if it has no weight for that. Raises Refused.
+
+    `switches` are the inputs that choose a branch, with their values in all samples. `step` starts a step of the
+    progress, and returns where to report on it.
+    """
+    _take_branches(program, switches)
+    layers = _reachable(program, find_layers(find_weights(program, ids), one_form_each=bits == 8))
+    convolutions = {} if in_float16 else find_convolutions(program)
+    observer = _Observer(
+        program, layers, [Weight([matrix], [node], []) for node, matrix in convolutions.items()], folder
+    )
+    rewrite(program, rms_norm.rules)
+    drop_contradicted_records(model := finish(program))
+    observer.observe(model, samples, bits, in_float16, step("calibrating"))
+    if not (weights := [weight for weight in observer.weights if weight.choices]):
+        return None
+    keys = {matrix: recipe_key(matrix) for weight in weights for matrix in weight.matrices}
+    counts = Counter(keys.values())
+    measure_sensitivities(model, weights, probes, program.target, step("measuring each layer's sensitivity"))
+    distinct = {matrix: key for matrix, key in keys.items() if counts[key] == 1}
+    return Calibration(Allocation.of(weights, bits), distinct, observer.rounder)
+
+
+def _take_branches(program: Program, switches: Feeds) -> None:
+    """Only the main graph's values can be observed."""
+    for value in program.graph.inputs:
+        if value.name in switches:
+            value.replace_all_uses_with(program.constants.of_array(switches[value.name]))
+    rules = RuleSet()
+    rules.on("If", required=True)(take_branch)
+    rewrite(program, rules)
+
+
+def _reachable(program: Program, layers: list[Layer]) -> list[Layer]:
+    for weight in (weight for layer in layers for weight in layer.weights):
+        if not all(node.graph is program.graph for node in weight.products):
+            weight.products, weight.lookups = [], []
+    for layer in layers:
+        layer.weights = [weight for weight in layer.weights if weight.products or weight.lookups]
+    return [layer for layer in layers if layer.weights]
+
+
+class _Observer:
+    """Turns each layer's statistics into its choices as soon as they are complete, and frees them."""
+
+    def __init__(self, program: Program, layers: list[Layer], convolutions: list[Weight], folder: Path) -> None:
+        self._program, self._layers, self._convolutions, self._folder = program, layers, convolutions, folder
+        self.weights = [*(weight for layer in layers for weight in layer.weights), *convolutions]
+        self.rounder = Rounder(folder)
+        # Now, since the norms may be written out before the model runs.
+        self._passes = {
+            layer: {
+                centred: max(extra_passes(x, is_centred=centred) for x in layer.inputs) for centred in (False, True)
+            }
+            for layer in layers
+            if layer.inputs
+        }
+
+    def observe(
+        self, model: ir.Model, samples: Sequence[Sample], bits: int, in_float16: bool, progress: Report
+    ) -> None:
+        maps = {value: Statistics() for weight in self._convolutions for value in ends(weight.products[0])}
+        taps = {value: Tap(statistics.add_positions, _FEATURE_MAP_LOAD) for value, statistics in maps.items()}
+        waiting = [layer for layer in self._passes if not any(x in maps for x in layer.inputs)]
+        taps |= {x: Tap(layer.statistics.add_tokens, 1) for layer in waiting for x in layer.inputs}
+        seen: set[ir.Value] = set()
+        for values in stream(model, taps, samples, self._program.target, self._folder, progress) if taps else ():
+            seen.update(values)
+            for layer in [layer for layer in waiting if seen.issuperset(layer.inputs)]:
+                waiting.remove(layer)
+                self._estimate(layer, bits, in_float16)
+                layer.statistics.forget()
+        for weight in self.weights:
+            if not weight.products:
+                weight.choices = table_choices(weight, table_forms(self._program, bits))
+        self._estimate_convolutions(maps)
+
+    def _estimate(self, layer: Layer, bits: int, in_float16: bool) -> None:
+        layer.statistics.flush()
+        if not layer.statistics.is_usable or not all(map(_is_finite, layer.weights)):
+            return
+        dtype = F16 if in_float16 else facts.dtype(layer.weights[0].matrices[0].stored)
+        # Smoothing could take activations out of float16's range.
+        in_integers = dtype == F32 and not self._program.target.on_gpu
+        estimator = Estimator(layer, self._passes[layer], rounds_activations=in_integers)
+        estimator.choices(partial(self._forms, dtype, bits), may_smooth=in_integers)
+        self.rounder.keep(layer.weights, layer.statistics, estimator.priority)
+
+    def _forms(self, dtype: ir.DataType, bits: int, weight: Weight) -> list[Form]:
+        return product_forms(self._program, dtype, bits, is_rearranged=bool(weight.lookups) or len(weight.matrices) > 1)
+
+    def _estimate_convolutions(self, maps: dict[ir.Value, Statistics]) -> None:
+        for statistics in maps.values():
+            statistics.flush()
+        maps = {value: statistics for value, statistics in maps.items() if statistics.is_usable}
+        usable = [
+            w for w in self._convolutions if all(value in maps for value in ends(w.products[0])) and _is_finite(w)
+        ]
+        if not usable:
+            return
+        ranges = Ranges((weight.products[0] for weight in usable), maps)
+        for weight in usable:
+            ranges.choose(weight)
+            inputs = maps[ends(weight.products[0])[0]]
+            self.rounder.keep([weight], inputs, inputs.energy())
+
+
+def _is_finite(weight: Weight) -> bool:
+    return all(np.isfinite(matrix.read()).all() for matrix in weight.matrices)

@@ -1,0 +1,1 @@
+"""Convolutions that need less arithmetic, or that reach a faster kernel."""

@@ -1,0 +1,1 @@
+"""Replaces the core operators with the target's kernels, and works around the runtime's faults."""

@@ -1,0 +1,1 @@
+"""Removes work that no output reads: rows and padding."""

@@ -1,0 +1,37 @@
+"""The CPU's flash attention takes no mask, not even one of all ones. So a batch without padding gets its own branch."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ...graph import facts
+from ...graph.builder import Builder
+from ...graph.nodes import attribute, attributes, need, only_first_output_used, operands, optional
+from ...graph.rule import Replacement, RuleSet
+from ...graph.scope import Scope
+
+rules = RuleSet()
+
+KEEP_MASK = "always-mask"  # the rewrite runs only where this is disabled
+_MASK = 4
+
+
+@rules.on("ms.MultiHeadAttention")
+def skip_full_mask(g: Builder, node: ir.Node) -> Replacement | None:
+    """With `--disable always-mask`, attention takes its flash path whenever the batch has no padding."""
+    if (mask := optional(node, _MASK)) is None or node.graph is not g.program.graph:
+        return None
+    need(len(node.inputs) == _MASK + 1 and only_first_output_used(node), "it has a bias or a KV cache")
+    need(not attribute(node, "unidirectional", 0) and facts.rank(operands(node)[1]) == 3, "it has no flash path")
+    need(facts.rank(mask) > 1, "its mask holds lengths")
+    # Flattened, since a reduction over the batch would keep one row of the mask from serving a whole batch.
+    is_full = g.Greater(g.ReduceMin(g.Reshape(mask, [-1]), keepdims=0), g.constant(0, facts.dtype(mask)))
+    return g.If(is_full, then_branch=_branch(g, node, _MASK), else_branch=_branch(g, node, _MASK + 1))
+
+
+def _branch(g: Builder, node: ir.Node, inputs: int) -> ir.Graph:
+    body = ir.Graph([], [], nodes=[], name="masked" if inputs > _MASK else "unmasked")
+    inner = Builder(g.program, Scope(body, g.program.sizes(body, g.sizes), None, g.program.graph.inputs))
+    body.outputs.append(inner.op("ms.MultiHeadAttention", *node.inputs[:inputs], **attributes(node)))
+    body.extend(inner.created)
+    return body

@@ -1,1 +1,0 @@
-"""The lossy changes of precision: float16 and int8."""

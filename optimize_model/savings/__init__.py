@@ -1,1 +1,0 @@
-"""Leaves out work that cannot reach an output, or that the graph does several times over."""

@@ -14,6 +14,7 @@ from ..notes import Note
 from ..storage import subgraphs
 from . import opsets
 from .constants import Constants
+from .declared import Declared, declared_shape
 from .dims import Atom, Dim, Shape
 from .facts import INFERRED_FROM, Fact, fact, set_fact
 from .infer.fallback import declared_type
@@ -97,27 +98,26 @@ class Program:
     def declare_inputs(self) -> None:
         """Gives the inputs their facts, with what has been learnt about their sizes."""
         sizes = self.sizes(self.graph)
-        names = {dim.value for value in self.graph.inputs for dim in value.shape or () if not isinstance(dim, int)}
+        names = {dim for value in self.graph.inputs for dim in declared_shape(value) or ()}
         for value in self.graph.inputs:
             dtype = declared_type(value)
             if value not in self._declared:
-                shaped = dtype is not None and value.shape is not None
-                self._declared[value] = tuple(self._dim(dim, names) for dim in value.shape or ()) if shaped else None
+                shape = None if dtype is None else declared_shape(value)
+                self._declared[value] = None if shape is None else tuple(self._dim(dim, names) for dim in shape)
             dims = self._declared[value]
             known = Fact(dtype, None if dims is None else tuple(map(sizes.resolve, dims)))
             if not known.says_the_same(fact(value)):
                 set_fact(value, known)
 
-    def _dim(self, declared: int | ir.SymbolicDim, names: set[str | None]) -> Dim:
-        if isinstance(declared, int) and declared >= 0:
-            return declared
-        name = None if isinstance(declared, int) else declared.value
+    def _dim(self, name: Declared, names: set[Declared]) -> Dim:
+        if isinstance(name, int):
+            return name
         if not name or name in self.split_names or not re.search(r"[^\W\d]", name):  # "?" and "-1" name nothing
             return Atom("input").dim
         # "past + length" is believed. "past + 1" is not: exporters write it on masks of any length.
         parts = [part.strip() for part in name.split("+")]
         if len(parts) > 1 and all(part in names for part in parts):
-            return sum(self._dim(ir.SymbolicDim(part), names) for part in parts)
+            return sum(self._dim(part, names) for part in parts)
         return self._symbols.setdefault(name, Atom("input", name).dim)
 
     def _take_apart(self, graph: ir.Graph) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..models.signature import Axis, Input, Role, Signature
+from ..models.signature import CARRIED, Axis, Input, Role, Signature
 from ..runtime.feeds import Sample
 from .scenarios import Padding, Scenario, fit, guesses
 
@@ -51,7 +51,7 @@ def draw(signature: Signature, scenario: Scenario) -> Iterator[Sample]:
         feeds = {spec.name: _value(spec, shapes[spec.name], now, masks, rng) for spec in signature.inputs}
         yield Sample(_label(signature, now, shapes) + (f", decode step {step}" if step else ""), feeds, fed_back)
         # The cross-attention cache is computed once, by the run without a past, and is then kept.
-        roles = (Role.PAST, Role.CROSS_PAST) if now.past == 0 else (Role.PAST,)
+        roles = [role for role in CARRIED if role is not Role.CROSS_PAST or now.past == 0]
         fed_back = {spec.name: spec.present for spec in signature.with_role(*roles) if spec.present}
 
 
@@ -152,6 +152,8 @@ def _value(spec: Input, shape: tuple[int, ...], scenario: Scenario, masks: _Mask
             value = np.broadcast_to(_spread(counted, shape[-2:]), shape)
         case Role.LENGTHS:
             value = np.resize(masks.along(Axis.TOTAL).sum(axis=1), shape)
+        case Role.COUNTER:
+            value = scenario.past
         case Role.CACHE_BRANCH:
             value = np.full(shape, scenario.past > 0)
         case Role.TIMESTEP:

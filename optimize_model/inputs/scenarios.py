@@ -141,7 +141,7 @@ def _texts(signature: Signature, on_gpu: bool) -> list[Scenario]:
     ]
     if on_gpu and (signature.max_length or math.inf) >= _FUSED_IN_FLOAT32 + 15:
         prompts.append(Scenario(1, _FUSED_IN_FLOAT32, 13 if signature.with_role(Role.PAST) else 0, source=13))
-    if not signature.with_role(Role.PAST):
+    if not signature.with_role(Role.PAST, Role.STATE):
         return prompts
     steps = [
         Scenario(1, 1, 9),

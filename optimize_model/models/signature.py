@@ -6,6 +6,7 @@ from enum import StrEnum
 
 import onnx_ir as ir
 
+from ..graph.declared import Declared, declared_shape
 from .usage import Usage
 
 
@@ -30,6 +31,8 @@ class Role(StrEnum):
     CONTEXT = "context"  # The encoder's states, which cross-attention reads.
     PAST = "past"
     CROSS_PAST = "cross-past"
+    STATE = "state"  # What a recurrence or a short convolution carries from step to step. Its size stays.
+    COUNTER = "counter"  # An integer scalar that travels with a cache, as the number of tokens seen does.
     CACHE_BRANCH = "cache-branch"
     IMAGE = "image"
     AUDIO = "audio"
@@ -55,13 +58,13 @@ class Input:
     name: str
     role: Role
     dtype: ir.DataType
-    shape: tuple[int | str | None, ...]
-    """As declared, but for an image's channels, which its first convolution fixes."""
+    shape: tuple[Declared, ...]
+    """As declared, but for an image's channels and a state's width, which their convolutions fix."""
     axes: tuple[Axis, ...]
     limit: int | None = None
     """The rows of the table that this input indexes."""
     present: str | None = None
-    """The output that a caller feeds back into this cache input."""
+    """The output that a caller feeds back into this cache, state or counter."""
     is_sequence: bool = False
 
 
@@ -121,8 +124,18 @@ class Signature:
         """For each cache input, the output that holds its next value."""
         return {spec.name: spec.present for spec in self.inputs if spec.present}
 
+    def output_for(self, cache: str) -> str | None:
+        """The output to feed into this cache input, which may be another graph's: a first step has none itself."""
+        return self.presents.get(cache) or next((name for name in self.outputs if _stem(name) == _stem(cache)), None)
 
-_CACHES = (Role.PAST, Role.CROSS_PAST)
+    @property
+    def cache_outputs(self) -> tuple[str, ...]:
+        return tuple(name for name in self.outputs if _CACHE_NAME.search(name))
+
+
+CARRIED = (Role.PAST, Role.CROSS_PAST, Role.STATE, Role.COUNTER)
+"""The roles of the inputs that an earlier step computes."""
+_CACHE_NAME = re.compile(r"present|cache|past", re.IGNORECASE)
 _QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QuantizeWithOrder"}
 
 
@@ -138,7 +151,7 @@ def read_signature(model: ir.Model) -> Signature:
 
     positions = [values[spec.name] for spec in inputs if spec.role is Role.POSITIONS]
     causal, window = usage.reach(positions)
-    causal |= any(spec.role is Role.PAST for spec in inputs)
+    causal |= any(spec.role in (Role.PAST, Role.STATE) for spec in inputs)
     convolutions = [usage.first_convolution(values[spec.name]) for spec in inputs if spec.role is Role.IMAGE]
     patch = next((found[1] for found in convolutions if found), 1)
     grid = usage.patch_grid() if patch > 1 else None
@@ -160,9 +173,8 @@ def read_signature(model: ir.Model) -> Signature:
 
 def _read_input(value: ir.Value, usage: Usage) -> Input:
     name, dtype = value.name or "", value.dtype or ir.DataType.FLOAT
-    declared = [None, None] if value.shape is None else value.shape
-    shape = tuple(dim.value if isinstance(dim, ir.SymbolicDim) else dim for dim in declared)
-    shape = tuple(None if isinstance(dim, int) and dim < 0 else dim for dim in shape)
+    declared = declared_shape(value)
+    shape: tuple[Declared, ...] = (None, None) if declared is None else declared
     is_sequence = isinstance(value.type, ir.SequenceType) or (
         isinstance(value.type, ir.OptionalType) and isinstance(value.type.elem_type, ir.SequenceType)
     )
@@ -176,6 +188,8 @@ def _read_input(value: ir.Value, usage: Usage) -> Input:
     if role in (Role.IMAGE, Role.LATENT, Role.AUDIO) and len(shape) > 2 and not isinstance(shape[1], int):
         channels = usage.first_convolution(value)
         shape = (shape[0], channels[0], *shape[2:]) if channels else shape
+    if role is Role.STATE and len(shape) == 3 and not isinstance(shape[2], int):
+        shape = (*shape[:2], usage.kernel_width(value) or shape[2])
     return Input(name, role, dtype, shape, axes=(), limit=limit, is_sequence=is_sequence)
 
 
@@ -191,6 +205,8 @@ def _discrete_role(value: ir.Value, name: str, rank: int, limit: int | None, usa
         return Role.OTHER
     if rank and re.search(r"position_?ids|cache_position|^positions", name):
         return Role.POSITIONS
+    if not rank and re.search(r"(^|\.)cache\.", name):
+        return Role.COUNTER
     if "timestep" in name:
         return Role.TIMESTEP
     if rank == 1 and re.search(r"len(gth)?s?$", name):
@@ -201,9 +217,11 @@ def _discrete_role(value: ir.Value, name: str, rank: int, limit: int | None, usa
     return Role.MASK if beside_ids and usage.is_inverted_or_tested(value) else Role.OTHER
 
 
-def _float_role(value: ir.Value, name: str, shape: tuple[int | str | None, ...], usage: Usage) -> Role:
+def _float_role(value: ir.Value, name: str, shape: tuple[Declared, ...], usage: Usage) -> Role:
     rank = len(shape)
     if rank >= 3 and re.search(r"past|cache", name):
+        if re.search(r"(?<![a-z])(conv|recurrent|ssm)(?![a-z])", name):
+            return Role.STATE
         return Role.CROSS_PAST if re.search(r"encoder|cross", name) else Role.PAST
     if "mask" in name:  # A float mask that is added holds biases, not 0 and 1.
         return Role.MASK if rank == 2 and not usage.is_added(value) else Role.OTHER
@@ -252,7 +270,7 @@ def _axes(spec: Input, whole: bool) -> tuple[Axis, ...]:
             meanings = {0: Axis.BATCH, side: Axis.HEIGHT, side + 1: Axis.WIDTH}
         case Role.AUDIO:
             meanings = {0: Axis.BATCH} | {a: Axis.FRAMES for a in range(1, rank) if not isinstance(spec.shape[a], int)}
-        case Role.LENGTHS | Role.TIMESTEP:
+        case Role.LENGTHS | Role.TIMESTEP | Role.STATE:
             meanings = {0: Axis.BATCH}
     return tuple(meanings.get(axis, Axis.FREE) for axis in range(rank))
 
@@ -264,9 +282,12 @@ def _fixed_states(inputs: list[Input]) -> list[Input]:
         return any(axis is Axis.PAST and not isinstance(dim, int) for axis, dim in zip(spec.axes, spec.shape))
 
     def as_state(spec: Input) -> Input:
-        return replace(spec, axes=tuple(Axis.FREE if axis is Axis.PAST else axis for axis in spec.axes))
+        axes = tuple(Axis.FREE if axis is Axis.PAST else axis for axis in spec.axes)
+        return replace(spec, role=Role.STATE, axes=axes)
 
-    return [spec if grows(spec) else as_state(spec) for spec in inputs] if any(map(grows, inputs)) else inputs
+    if not any(map(grows, inputs)):
+        return inputs
+    return [as_state(spec) if spec.role is Role.PAST and not grows(spec) else spec for spec in inputs]
 
 
 def _share_axes(inputs: list[Input]) -> list[Input]:
@@ -291,24 +312,25 @@ def _share_axes(inputs: list[Input]) -> list[Input]:
 
 def _pair_caches(inputs: list[Input], outputs: tuple[str, ...]) -> list[Input]:
     """Pairs by name, and by order where the names do not correspond but the counts do."""
-    caches = [spec.name for spec in inputs if spec.role in _CACHES]
-    presents = [name for name in outputs if re.search(r"present|cache|past", name.lower())]
-
-    def stem(name: str) -> str:
-        return re.sub(r"(past|present)(_key_values?)?", "", name)
-
-    by_stem = {stem(name): name for name in presents}
-    pairs = {name: by_stem[stem(name)] for name in caches if stem(name) in by_stem}
+    caches = [spec.name for spec in inputs if spec.role in CARRIED]
+    presents = [name for name in outputs if _CACHE_NAME.search(name)]
+    by_stem = {_stem(name): name for name in presents}
+    pairs = {name: by_stem[_stem(name)] for name in caches if _stem(name) in by_stem}
     if not pairs and len(caches) == len(presents):
         pairs = dict(zip(caches, presents))
     return [replace(spec, present=pairs.get(spec.name)) for spec in inputs]
+
+
+def _stem(cache: str) -> str:
+    """What the names of a cache's input and output share."""
+    return re.sub(r"^(input|output)\.|(past|present)(_key_values?)?", "", cache)
 
 
 def _kind(inputs: list[Input], outputs: tuple[str, ...], whole: bool, causal: bool) -> Kind:
     roles = {spec.role for spec in inputs}
     if Role.CACHE_BRANCH in roles:
         return Kind.MERGED
-    if roles & set(_CACHES):
+    if roles & {Role.PAST, Role.CROSS_PAST, Role.STATE}:
         return Kind.WITH_PAST
     if whole:
         return Kind.ENCODER_DECODER
@@ -317,7 +339,7 @@ def _kind(inputs: list[Input], outputs: tuple[str, ...], whole: bool, causal: bo
             return kind
     if not roles & {Role.IDS, Role.EMBEDDINGS, Role.MASK}:
         return Kind.OTHER
-    generates = any(name.startswith("present") or (causal and name == "logits") for name in outputs)
+    generates = any(name.startswith(("present", "cache.")) or (causal and name == "logits") for name in outputs)
     return Kind.DECODER if generates or Role.CONTEXT in roles else Kind.ENCODER
 
 

@@ -73,6 +73,13 @@ class Usage:
                 return weight.shape.numpy()[1] * node.attributes.get_int("group", 1), stride
         return None
 
+    def kernel_width(self, state: ir.Value) -> int | None:
+        """That of the 1-D convolution which reads this state in front of its new input."""
+        for node, slot in self.readers([state], {"Identity", "Cast", "Concat", "Slice"}):
+            if node.op_type == "Conv" and slot == 0 and (weight := _stored(node.inputs[1])) is not None:
+                return weight.shape.numpy()[-1]
+        return None
+
     def patch_grid(self) -> int | None:
         """The side of the square of patches that a stored (1, positions, width) table covers."""
         for tensor in self.constants.values():

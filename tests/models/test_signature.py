@@ -149,3 +149,30 @@ def test_dimension_names_tie_and_add_sizes():
 def test_a_mask_for_each_query_differs_between_queries():
     signature = parsed("(int64[B,S,S] mask) => (int64[B,S,S] y) { y = Identity(mask) }")
     assert any((s.feeds["mask"] != s.feeds["mask"][:, :1]).any() for s in samples(signature))
+
+
+def test_the_ports_of_transformers_own_exporter():
+    step = parsed("""(int64[B,S] input_ids, float[B,"2",P,"16"] "input.cache.layers.0.keys",
+        float[B,"8",K] "input.cache.layers.1.conv_states.0",
+        float[B,"2","4","4"] "input.cache.layers.1.recurrent_states.0",
+        int64 "input.cache.layers.1.cumulative_length_linear",
+        float[B,"2",F,"16"] "input.cache.cross_attention_cache.0.keys",
+        float[B,F,"32"] "encoder_outputs.last_hidden_state")
+        => (float "output.cache.layers.0.keys", float "output.cache.layers.1.conv_states.0",
+            int64 "output.cache.layers.1.cumulative_length_linear") <float[1,1,3] w = {1, 2, 3}> {
+        "output.cache.layers.0.keys" = Identity("input.cache.layers.0.keys")
+        "output.cache.layers.1.conv_states.0" = Conv("input.cache.layers.1.conv_states.0", w)
+        "output.cache.layers.1.cumulative_length_linear" = Identity("input.cache.layers.1.cumulative_length_linear")
+    }""")
+    assert [spec.role for spec in step.inputs] == ["ids", "past", "state", "state", "counter", "cross-past", "context"]
+    assert [spec.shape for spec in step.inputs[1:3]] == [("B", 2, "P", 16), ("B", 8, 3)]
+    assert list(step.presents.values()) == list(step.outputs)
+    first = parsed("""(int64[B,S] input_ids) => (float "cache.layers.0.keys") {
+        "cache.layers.0.keys" = Cast<to=1>(input_ids) }""")
+    assert first.kind == "decoder"
+    assert [first.output_for(spec.name) for spec in step.inputs[1:3]] == ["cache.layers.0.keys", None]
+
+
+def test_only_a_size_that_tracing_can_fix_is_read_from_a_name():
+    signature = parsed('(float["0","1","2","016","3.5"] x) => (float y) { y = Identity(x) }')
+    assert signature.inputs[0].shape == ("0", "1", 2, "016", "3.5")

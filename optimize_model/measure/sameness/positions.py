@@ -26,7 +26,7 @@ class Layout:
 def read_layouts(signature: Signature, runs: Sequence[tuple[Feeds, Outputs]]) -> dict[str, Layout]:
     """An axis holds rows or tokens when its size follows theirs in every run. Declared output shapes often lie."""
     sizes = [axis_sizes(signature, feeds) for feeds, _ in runs]
-    caches = {spec.present: spec for spec in signature.inputs if spec.present}
+    caches = {spec.present: spec for spec in signature.inputs if spec.present and Axis.BATCH in spec.axes}
     layouts = {}
     for name in runs[0][1]:
         arrays = [(outputs[name], known) for (_, outputs), known in zip(runs, sizes)]

@@ -15,6 +15,7 @@ from ..passes.interface import dynamic_axes, last_logits, shared_rows
 from ..passes.prune import padding
 from ..passes.quantize import rewrite as quantize
 from ..passes.quantize.recipes import Recipes
+from ..passes.quantize.schemes import usual_scheme
 
 USUAL_LATENT_SIDE, USUAL_IMAGE_SIDE = 32, 224
 
@@ -106,7 +107,8 @@ class Actions:
                 "int4 without --data rounds to nearest and is not measured; "
                 "calibrating on a sample of your text can halve the KL divergence",
             )
-        quantize.quantize(program, bits=self.bits, causal=self._is_decoder, ids=self.token_inputs, recipes=self.recipes)
+        scheme = usual_scheme(self.bits, is_decoder=self._is_decoder)
+        quantize.quantize(program, scheme, ids=self.token_inputs, recipes=self.recipes)
 
 
 def _unrelated_axes(signature: Signature) -> dict[str, dict[int, str]]:

@@ -43,7 +43,7 @@ def calibrated(job: Job, meter: Meter | None, folder: Path) -> Calibrated:
     choices = calibration.allocation.choices(level)
     losses = {weight: weight.loss(choice) for weight, choice in choices.items() if weight.loss(choice)}
     costliest = [
-        LayerCost(weight.name, str(choices[weight].form), losses[weight] / sum(losses.values()))
+        LayerCost(weight.name, str(choices[weight].scheme), losses[weight] / sum(losses.values()))
         for weight in sorted(losses, key=losses.__getitem__, reverse=True)[:_COSTLIEST_SHOWN]
     ]
     return Calibrated(_at(level, job, calibration), costliest)

@@ -10,7 +10,7 @@ from harness import SIZES, all_nodes, feeds_for, model_of, rewritten, session_of
 
 from optimize_model import FusionOptions, optimize
 from optimize_model.measure.calibration import calibrator, stream
-from optimize_model.passes.quantize import forms
+from optimize_model.passes.quantize import schemes
 
 LOUD = np.where(np.arange(72) % 24, 1, 40).astype(np.float32)
 CACHE = (", float[B,2,P,4] past_key", ", float[B,2,P,4] present_key", "present_key = Neg(past_key)")
@@ -42,8 +42,8 @@ def operators(result):
     return Counter(node.op_type for node in all_nodes(result.model.graph))
 
 
-def only(monkeypatch, form):
-    monkeypatch.setattr(calibrator, "product_forms", lambda *_, **__: [form])
+def only(monkeypatch, scheme):
+    monkeypatch.setattr(calibrator, "product_schemes", lambda *_, **__: [scheme])
 
 
 def loud_layer(body="p = MatMul(n, w) y = Add(p, b)", outputs=""):
@@ -69,24 +69,26 @@ def test_a_norm_that_something_else_reads_keeps_its_values(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["cpu", "onnx"])
-@pytest.mark.parametrize("form", [forms.PER_TENSOR, forms.PER_TOKEN, forms.BLOCKS_8[32], forms.BLOCKS_4[16]], ids=str)
-def test_each_form_computes_the_product_and_the_lookup_of_a_tied_table(tmp_path, monkeypatch, form, target):
-    only(monkeypatch, form)
-    is_tied = form.bits == 8 or target == "cpu"
+@pytest.mark.parametrize(
+    "scheme", [schemes.PER_BATCH, schemes.PER_TOKEN, schemes.BLOCKS_8[32], schemes.BLOCKS_4[16]], ids=str
+)
+def test_each_form_computes_the_product_and_the_lookup_of_a_tied_table(tmp_path, monkeypatch, scheme, target):
+    only(monkeypatch, scheme)
+    is_tied = scheme.bits == 8 or target == "cpu"
     table = "table" if is_tied else "other"
     body = f"e = Gather({table}, input_ids) h = Mul(e, loud) t = Transpose(table) y = MatMul(h, t)"
     text = f"g (int64[B,S] input_ids{CACHE[0]}) => (float[B,S,300] y{CACHE[1]}) {{ {body} {CACHE[2]} }}"
     model = model_of(text, table=(300, 72), loud=LOUD, **({} if is_tied else {"other": (200, 72)}))
-    result = calibrated(model, random_data(model, tmp_path), f"int{form.bits}", target)
-    assert any(str(form) in note for note in result.notes)
-    assert error(model, result.model) < (0.03 if form.bits == 8 else 0.2)
+    result = calibrated(model, random_data(model, tmp_path), f"int{scheme.bits}", target)
+    assert any(str(scheme) in note for note in result.notes)
+    assert error(model, result.model) < (0.03 if scheme.bits == 8 else 0.2)
     assert not is_tied or result.after.size < 300 * 72 * 2
 
 
-@pytest.mark.parametrize("form", [forms.PER_TENSOR, forms.PER_TOKEN], ids=str)
+@pytest.mark.parametrize("scheme", [schemes.PER_BATCH, schemes.PER_TOKEN], ids=str)
 @pytest.mark.parametrize("up", ["u = MatMul(x, w)", "p = MatMul(x, w) u = Add(p, loud)"])
-def test_a_gated_mlp_is_smoothed_in_its_up_projection_unless_that_has_a_bias(tmp_path, monkeypatch, form, up):
-    only(monkeypatch, form)
+def test_a_gated_mlp_is_smoothed_in_its_up_projection_unless_that_has_a_bias(tmp_path, monkeypatch, scheme, up):
+    only(monkeypatch, scheme)
     rng, body = np.random.default_rng(0), f"{up} t = Tanh(x) h = Mul(t, u) y = MatMul(h, v)"
     w, v = (rng.normal(size=(72, width)).astype(np.float32) for width in (72, 600))
     model = model_of(
@@ -94,11 +96,11 @@ def test_a_gated_mlp_is_smoothed_in_its_up_projection_unless_that_has_a_bias(tmp
     )
     result = calibrated(model, random_data(model, tmp_path))
     assert error(model, result.model) < 0.03
-    assert "Add" in up or operators(result)["Mul"] == 1 + 2 * form.per_token
+    assert "Add" in up or operators(result)["Mul"] == 1 + 2 * (scheme == schemes.PER_TOKEN)
 
 
 def test_per_token_ranges_spare_the_rows_beside_a_huge_one(tmp_path, monkeypatch):
-    only(monkeypatch, forms.PER_TOKEN)
+    only(monkeypatch, schemes.PER_TOKEN)
     model = model_of("g (float[B,S,72] x) => (float[B,S,600] y) { y = MatMul(x, w) }", w=(72, 600))
     session, feeds = session_of(calibrated(model, random_data(model, tmp_path)).model), feeds_for(model, SIZES[1])
     feeds["x"][0, :2] *= np.float32([[1e4], [0]])

@@ -88,12 +88,12 @@ class Allocation:
 
 
 def _bytes(weight: Weight, choice: Choice) -> float:
-    return choice.form.bytes_a_weight * _padding(weight, choice) if choice.form else 4
+    return choice.scheme.bytes_a_weight * _padding(weight, choice) if choice.scheme else 4
 
 
 def _padding(weight: Weight, choice: Choice) -> float:
     """The last block is stored and multiplied whole."""
-    depth, block = weight.matrices[0].depth, (choice.form and choice.form.block) or 1
+    depth, block = weight.matrices[0].depth, (choice.scheme and choice.scheme.block) or 1
     return math.ceil(depth / block) * block / depth
 
 

@@ -18,9 +18,9 @@ from ...graph.finish import finish
 from ...graph.program import Program
 from ...graph.rule import RuleSet
 from ...passes.quantize.convolutions import find_convolutions
-from ...passes.quantize.forms import Form, product_forms, table_forms
 from ...passes.quantize.plan import find_weights
 from ...passes.quantize.recipes import Recipes, recipe_key
+from ...passes.quantize.schemes import Scheme, product_schemes, table_schemes
 from ...passes.quantize.smoothing import extra_passes
 from ...passes.quantize.weights import Matrix
 from ...passes.simplify.folding import take_branch
@@ -141,7 +141,7 @@ class _Observer:
                 layer.statistics.forget()
         for weight in self.weights:
             if not weight.products:
-                weight.choices = table_choices(weight, table_forms(self._program, bits))
+                weight.choices = table_choices(weight, table_schemes(self._program, bits))
         self._estimate_convolutions(maps)
 
     def _estimate(self, layer: Layer, bits: int, in_float16: bool) -> None:
@@ -152,11 +152,13 @@ class _Observer:
         # Smoothing could take activations out of float16's range.
         in_integers = dtype == F32 and not self._program.target.on_gpu
         estimator = Estimator(layer, self._passes[layer], rounds_activations=in_integers)
-        estimator.choices(partial(self._forms, dtype, bits), may_smooth=in_integers)
+        estimator.choices(partial(self._schemes, dtype, bits), may_smooth=in_integers)
         self.rounder.keep(layer.weights, layer.statistics, estimator.priority)
 
-    def _forms(self, dtype: ir.DataType, bits: int, weight: Weight) -> list[Form]:
-        return product_forms(self._program, dtype, bits, is_rearranged=bool(weight.lookups) or len(weight.matrices) > 1)
+    def _schemes(self, dtype: ir.DataType, bits: int, weight: Weight) -> list[Scheme]:
+        return product_schemes(
+            self._program, dtype, bits, is_rearranged=bool(weight.lookups) or len(weight.matrices) > 1
+        )
 
     def _estimate_convolutions(self, maps: dict[ir.Value, Statistics]) -> None:
         for statistics in maps.values():

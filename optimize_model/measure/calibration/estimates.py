@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ...passes.quantize.forms import Form
 from ...passes.quantize.recipes import Smoothing
 from ...passes.quantize.rounding import Compensation, in_blocks, steps
+from ...passes.quantize.schemes import Scheme
 from .layers import Choice, Layer, Weight
 
 PASS = 30  # An elementwise operator takes as long for each element as this many multiply-adds.
@@ -30,22 +30,22 @@ class Estimator:
         self.priority = np.sqrt(np.abs(hessian.diagonal())) * self._sizes
         self._remaining = Compensation.of(hessian, self.priority).remaining
 
-    def choices(self, forms: Callable[[Weight], list[Form]], *, may_smooth: bool) -> None:
+    def choices(self, schemes: Callable[[Weight], list[Scheme]], *, may_smooth: bool) -> None:
         """Weights that choose their forms apart share one smoothing: the best for their smallest form."""
         weights, smoothings = self._layer.weights, [None, *(self._smoothings() if may_smooth else ())]
-        if any(form.bits == 4 for weight in weights for form in forms(weight)):
+        if any(scheme.bits == 4 for weight in weights for scheme in schemes(weight)):
 
             def badness(smoothing: Smoothing | None) -> float:
-                found = [self._choice(weight, forms(weight)[0], smoothing) for weight in weights]
+                found = [self._choice(weight, schemes(weight)[0], smoothing) for weight in weights]
                 return sum(choice.error for choice in found) * found[0].time ** 2
 
             smoothings = [min(smoothings, key=badness)]
         for weight in weights:
             weight.rows, weight.energy = self._statistics.rows, self._statistics.energy()
             weight.choices = [
-                self._choice(weight, form, smoothing)
-                for form in forms(weight)
-                for smoothing in (smoothings[:3] if form.block else smoothings)
+                self._choice(weight, scheme, smoothing)
+                for scheme in schemes(weight)
+                for smoothing in (smoothings[:3] if scheme.block else smoothings)
             ]
 
     def _smoothings(self) -> Iterator[Smoothing]:
@@ -58,41 +58,43 @@ class Estimator:
                 factors = floored(self._sizes) ** (1 - moved) / floored(sizes) ** moved
                 yield Smoothing((factors / np.median(factors)).astype(np.float32), centre)
 
-    def _choice(self, weight: Weight, form: Form, smoothing: Smoothing | None) -> Choice:
+    def _choice(self, weight: Weight, scheme: Scheme, smoothing: Smoothing | None) -> Choice:
         depth = len(self._sizes)
         factors = smoothing.factors if smoothing else np.ones(depth, np.float32)
         centre = smoothing.centre if smoothing else None
         columns = self._columns[weight] / factors[:, None]
-        variances = rounding_variances(columns, form)
+        variances = rounding_variances(columns, scheme)
         # Later inputs take over the mean's error, all but what damping holds back.
         energy = self._statistics.energy(self._statistics.mean) * self._remaining + self._statistics.energy(centre) / 50
         error = variances @ (energy * np.square(factors))
         if self._rounds_activations:
-            error += np.sum(self._activation_variances(form, factors, centre) * np.square(columns).sum(axis=1))
+            error += np.sum(self._activation_variances(scheme, factors, centre) * np.square(columns).sum(axis=1))
         channels = weight.size // depth
         passes = depth * (self._passes[centre is not None] if smoothing else 0)
-        if form.per_token:
+        if scheme.activations == "token":
             passes += 3 * depth + channels * (1 + (centre is not None))
         lookup_error = variances @ np.square(factors) / channels if weight.lookups else 0
-        return Choice(form, form.time + PASS * passes / weight.size, float(error), float(lookup_error), smoothing)
+        return Choice(scheme, scheme.time + PASS * passes / weight.size, float(error), float(lookup_error), smoothing)
 
-    def _activation_variances(self, form: Form, factors: np.ndarray, centre: np.ndarray | None) -> np.ndarray:
+    def _activation_variances(self, scheme: Scheme, factors: np.ndarray, centre: np.ndarray | None) -> np.ndarray:
         shift = 0 if centre is None else centre
-        if not form.block and not form.per_token:
+        if not scheme.block and scheme.activations != "token":
             least, most = ((bound - shift) * factors for bound in (self._statistics.least, self._statistics.most))
             return np.square((most.max(initial=0) - least.min(initial=0)) / 255) / 12
         rows = (self._rows - shift) * factors
-        if form.block:
-            peaks = np.abs(in_blocks(rows.T, form.block)).max(axis=1)
-            return np.square(peaks / 127).mean(axis=1).repeat(form.block)[: len(factors)] / 12
+        if scheme.block:
+            peaks = np.abs(in_blocks(rows.T, scheme.block)).max(axis=1)
+            return np.square(peaks / 127).mean(axis=1).repeat(scheme.block)[: len(factors)] / 12
         least, most = rows.min(axis=1, initial=0), rows.max(axis=1, initial=0)
         peaks = np.maximum(most, -least) + 1e-30
         return np.square(peaks * ((most / peaks).max() - (least / peaks).min()) / 255).mean() / 12
 
 
-def table_choices(weight: Weight, forms: list[Form]) -> list[Choice]:
+def table_choices(weight: Weight, schemes: list[Scheme]) -> list[Choice]:
     columns, rows = sampled_columns(weight), weight.matrices[0].channels
-    return [Choice(form, 0, lookup_error=float(rounding_variances(columns, form).sum() / rows)) for form in forms]
+    return [
+        Choice(scheme, 0, lookup_error=float(rounding_variances(columns, scheme).sum() / rows)) for scheme in schemes
+    ]
 
 
 def sampled_columns(weight: Weight) -> np.ndarray:
@@ -104,9 +106,9 @@ def sampled_columns(weight: Weight) -> np.ndarray:
     return np.ascontiguousarray(np.concatenate(parts).T)
 
 
-def rounding_variances(columns: np.ndarray, form: Form) -> np.ndarray:
+def rounding_variances(columns: np.ndarray, scheme: Scheme) -> np.ndarray:
     """For each input, summed over the channels."""
-    return np.square(steps(columns, form)).sum(axis=1).repeat(form.block or len(columns))[: len(columns)] / 12
+    return np.square(steps(columns, scheme)).sum(axis=1).repeat(scheme.block or len(columns))[: len(columns)] / 12
 
 
 def floored(sizes: np.ndarray) -> np.ndarray:

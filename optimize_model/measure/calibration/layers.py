@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph.nodes import describe, op, operands
-from ...passes.quantize.forms import Form
-from ...passes.quantize.plan import PRODUCTS, Plan, connected
+from ...passes.quantize.plan import PRODUCTS, WeightPlan, connected
 from ...passes.quantize.recipes import Range, Smoothing
+from ...passes.quantize.schemes import Scheme
 from ...passes.quantize.weights import Matrix
 from .statistics import Statistics
 
@@ -19,7 +19,7 @@ from .statistics import Statistics
 class Choice(NamedTuple):
     """One way to store a weight. Errors are squared, for one row of the result."""
 
-    form: Form | None
+    scheme: Scheme | None
     time: float
     """Relative to the float product, with the passes over its input and output."""
     error: float = 0.0
@@ -69,7 +69,7 @@ class Layer:
         return list(dict.fromkeys(operands(node)[0] for weight in self.weights for node in weight.products))
 
 
-def find_layers(plan: Plan, *, one_form_each: bool) -> list[Layer]:
+def find_layers(plan: WeightPlan, *, one_form_each: bool) -> list[Layer]:
     """With `one_form_each`, the products of one input get the same form, and so round that input only once."""
     readers: dict[Matrix, list[ir.Node]] = {}
     for node, matrices in plan.readers.items():

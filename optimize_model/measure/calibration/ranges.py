@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from ...graph.nodes import attribute, operands, producer
 from ...passes.quantize.convolutions import rectified
-from ...passes.quantize.forms import CONVOLUTION
 from ...passes.quantize.plan import connected
 from ...passes.quantize.recipes import Range
+from ...passes.quantize.schemes import STATIC
 from .estimates import PASS, floored, rounding_variances
 from .layers import Choice, Weight
 from .statistics import Statistics
@@ -57,12 +57,12 @@ class Ranges:
         energy = by_weight(node, inputs.energy(), matrix.channels, matrix.depth)
         weight.rows, weight.energy = self._statistics[y].rows, energy
         levels = (energy / np.square(scales)).mean(axis=0)
-        error = rounding_variances((weights * scales).T, CONVOLUTION) @ levels / 2
+        error = rounding_variances((weights * scales).T, STATIC) @ levels / 2
         error += (np.square(weights * scales).sum() + np.square(after.scales).sum()) / 12
         converted = 0 if x in self._outputs or self._sources[x] else inputs.rows * len(before.scales)
         converted += 0 if y in self._needed else weight.rows * matrix.channels
-        time = CONVOLUTION.time + PASS * _CONVERSION_PASSES * converted / (weight.rows * weight.size)
-        weight.choices = [Choice(CONVOLUTION, time, float(error), ranges=(before, after))]
+        time = STATIC.time + PASS * _CONVERSION_PASSES * converted / (weight.rows * weight.size)
+        weight.choices = [Choice(STATIC, time, float(error), ranges=(before, after))]
 
 
 def by_weight(node: ir.Node, by_input: np.ndarray, channels: int, depth: int) -> np.ndarray:

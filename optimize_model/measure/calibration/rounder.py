@@ -35,7 +35,7 @@ class Rounder:
         self._hessians |= dict.fromkeys(weights, file)
 
     def recipe(self, weight: Weight, matrix: Matrix, choice: Choice) -> Recipe | None:
-        if choice.form is None:
+        if choice.scheme is None:
             return None
         if (key := (matrix, id(choice))) not in self._made:
             weights, smoothing = matrix.read(), choice.smoothing
@@ -43,32 +43,32 @@ class Rounder:
             codes = (
                 self._convolution(weight, weights, choice) if choice.ranges else self._product(weight, weights, choice)
             )
-            np.savez(file := next(self._files), *codes)
+            np.savez(file := next(self._files), *(part for part in codes if part is not None))
             stored = functools.partial(_load, file)
-            self._made[key] = Recipe(choice.form, stored, codes.scales.dtype.type, smoothing, bias, choice.ranges)
+            self._made[key] = Recipe(choice.scheme, stored, codes.scales.dtype.type, smoothing, bias, choice.ranges)
         return self._made[key]
 
     def _product(self, weight: Weight, weights: np.ndarray, choice: Choice) -> Codes:
-        assert choice.form is not None
+        assert choice.scheme is not None
         factors = choice.smoothing.factors if choice.smoothing else np.ones(weights.shape[1], np.float32)
         weights /= factors
         if weight not in self._hessians:
-            return round_weights(weights, choice.form, scale_type(weights, choice.form))
+            return round_weights(weights, choice.scheme, scale_type(weights, choice.scheme))
         compensation, energy = self._compensation(self._hessians[weight], _is_centred(choice))
         importance = np.minimum(energy, weight.energy) * compensation.remaining * np.square(factors)
         return round_weights(
-            weights, choice.form, scale_type(weights, choice.form), compensation.scaled(factors), importance
+            weights, choice.scheme, scale_type(weights, choice.scheme), compensation.scaled(factors), importance
         )
 
     def _convolution(self, weight: Weight, weights: np.ndarray, choice: Choice) -> Codes:
         """Errors are compensated among the input channels of each tap."""
-        assert choice.form is not None and choice.ranges is not None
+        assert choice.scheme is not None and choice.ranges is not None
         (node,), (before, _), (channels, depth) = weight.products, choice.ranges, weights.shape
         weights *= by_weight(node, before.scales, channels, depth)
         groups, bias = attribute(node, "group", 1), optional(node, 2)
         inputs = len(before.scales) // groups
         # With an odd count, any two weights may become neighbours in the kernel.
-        scales = steps(weights.T, choice.form)[0] if inputs % 2 == 0 else np.abs(weights).max(axis=1) / 64
+        scales = steps(weights.T, choice.scheme)[0] if inputs % 2 == 0 else np.abs(weights).max(axis=1) / 64
         scales = np.maximum(scales, (0 if bias is None else np.abs(facts.array(bias))) / 2**30 + 1e-30).astype(
             np.float32
         )
@@ -76,7 +76,7 @@ class Rounder:
         if groups == 1 and inputs % 2 == 0:
             compensation = self._compensation(self._hessians[weight], False)[0].scaled(1 / before.scales)
         taps = np.ascontiguousarray(weights.reshape(-1, inputs).T)
-        codes = round_columns(taps, scales.repeat(depth // inputs)[None], choice.form, compensation)
+        codes = round_columns(taps, scales.repeat(depth // inputs)[None], choice.scheme, compensation)
         return Codes(codes.T.reshape(channels, depth), scales[:, None])
 
 

@@ -1,4 +1,4 @@
-"""`--quantize`: `plan` chooses the weights, `weights` and `rounding` round them, and `rewrite` replaces their readers.
+"""`--quantize`: `plan` gives each weight a `Scheme`, `rounding` rounds it, and `rewrite` replaces its readers.
 
-With `--data`, `precision.calibration` has written a recipe for each weight beforehand.
+With data, `measure.calibration` has written a recipe for each weight beforehand.
 """

@@ -16,10 +16,9 @@ from ...graph.opsets import BLOCKED_OPSET
 from ...graph.program import Program
 from ...targets.operators import F16, F32
 from ...targets.operators.integers import EIGHT_BITS
-from .forms import BLOCKS_4, BLOCKS_8, USUAL_BLOCK, Form, has_blocks, has_four_bits
-from .recipes import Recipe, Recipes, recipe_key
-from .rounding import round_weights, scale_type
-from .weights import BLOCKS, CHANNELS, GPU_BLOCKS, ROWS, Grid, Matrix
+from .recipes import Recipe, Recipes, nearest, recipe_key
+from .schemes import BLOCKS_8, PER_TOKEN, ROWS, USUAL_BLOCK, Scheme, runs
+from .weights import Matrix
 
 T = TypeVar("T")
 
@@ -31,10 +30,9 @@ _REARRANGES = ("Transpose", "Concat")
 
 
 @dataclass
-class Plan:
+class WeightPlan:
     readers: dict[ir.Node, list[Matrix]] = field(default_factory=dict)  # each with its matrices, side by side
     left: dict[ir.Node, str] = field(default_factory=dict)  # products that stay as they are, and why
-    grids: dict[Matrix, Grid] = field(default_factory=dict)
     recipes: dict[Matrix, Recipe] = field(default_factory=dict)
     uncalibrated: int = 0
     spared: int = 0  # weights that calibration leaves in floats
@@ -43,9 +41,9 @@ class Plan:
         return {matrix for node, matrices in self.readers.items() if op(node) in ops for matrix in matrices}
 
 
-def find_weights(program: Program, ids: Collection[str]) -> Plan:
+def find_weights(program: Program, ids: Collection[str]) -> WeightPlan:
     """The readers of every weight that could be quantized. `ids` names the inputs that hold tokens."""
-    plan = Plan()
+    plan = WeightPlan()
     for node in program.graph.all_nodes():
         if not (matrices := _matrices_of(node)):
             continue
@@ -65,7 +63,8 @@ def find_weights(program: Program, ids: Collection[str]) -> Plan:
     return plan
 
 
-def make_plan(program: Program, *, bits: int, causal: bool, ids: Collection[str], recipes: Recipes | None) -> Plan:
+def make_plan(program: Program, scheme: Scheme, ids: Collection[str], recipes: Recipes | None) -> WeightPlan:
+    """`scheme` is for the weights that have no recipe."""
     plan = find_weights(program, ids)
     multiplied, tables = plan.matrices(*PRODUCTS), plan.matrices("Gather")
     vocabularies = {table.channels for table in tables}
@@ -76,23 +75,16 @@ def make_plan(program: Program, *, bits: int, causal: bool, ids: Collection[str]
                 plan.spared += len(group) - len(found)
                 continue
             plan.uncalibrated += len(group)
-        if multiplied.isdisjoint(group):
-            plan.grids |= dict.fromkeys(group, ROWS)
-        elif bits == 4 and has_blocks(program, 4):
-            # The output layer's errors reach the logits undiminished.
-            is_output = any(matrix.channels in vocabularies for matrix in group) and has_blocks(program, 8)
-            form = (BLOCKS_8 if is_output or not has_four_bits(program, 4, len(group) > 1) else BLOCKS_4)[USUAL_BLOCK]
-            plan.recipes |= {matrix: _nearest(matrix, form) for matrix in group}
-        elif not (grid := _grid(program, facts.dtype(group[0].stored), causal)).block or has_blocks(program, 8):
-            plan.grids |= dict.fromkeys(group, grid)
+        is_output = any(matrix.channels in vocabularies for matrix in group)
+        if chosen := ROWS if multiplied.isdisjoint(group) else _nearest_that_runs(program, scheme, group, is_output):
+            plan.recipes |= {matrix: nearest(matrix, chosen) for matrix in group}
         elif program.target.standard_only:
             stuck = (node for node, matrices in plan.readers.items() if matrices[0] in group and op(node) in PRODUCTS)
             plan.left |= dict.fromkeys(stuck, f"blocks need opset {BLOCKED_OPSET}")
         elif recipes is None:
             lack = f"needs ONNX Runtime {EIGHT_BITS.since}, and the output is for {program.target.version}"
             raise OptionError(f"--quantize int8 of this model {lack}; give a later --runtime, or leave the flag out")
-    chosen = plan.grids.keys() | plan.recipes.keys()
-    plan.readers = {node: matrices for node, matrices in plan.readers.items() if matrices[0] in chosen}
+    plan.readers = {node: matrices for node, matrices in plan.readers.items() if matrices[0] in plan.recipes}
     return plan
 
 
@@ -111,26 +103,17 @@ def _calibrated(group: list[Matrix], recipes: Recipes) -> dict[Matrix, Recipe] |
     if not all(key in recipes for key in keys):
         return None
     found = [recipes[key] for key in keys]
-    if len({recipe and (recipe.form, recipe.smoothing) for recipe in found}) > 1:
+    if len({recipe and (recipe.scheme, recipe.smoothing) for recipe in found}) > 1:
         return None
     return {matrix: recipe for matrix, recipe in zip(group, found) if recipe}
 
 
-def _nearest(matrix: Matrix, form: Form) -> Recipe:
-    stored_as = scale_type(matrix.read(), form)
-    return Recipe(form, lambda: round_weights(matrix.read(), form, stored_as), stored_as)
-
-
-def _grid(program: Program, dtype: ir.DataType, causal: bool) -> Grid:
-    """One range for all activations is fastest on many tokens, but a decoder's few huge activations swamp it.
-
-    It also exists only for float32 on the CPU.
-    """
-    if program.target.on_gpu:
-        return GPU_BLOCKS
-    if dtype != F32:
-        return BLOCKS
-    return BLOCKS if causal and (program.target.has("ms.MatMulNBits") or program.ceiling >= BLOCKED_OPSET) else CHANNELS
+def _nearest_that_runs(program: Program, wanted: Scheme, group: list[Matrix], is_output: bool) -> Scheme | None:
+    usual = BLOCKS_8[USUAL_BLOCK]
+    # The output layer's errors reach the logits undiminished.
+    schemes = [usual, wanted] if is_output and wanted.bits == 4 else [wanted, Scheme(wanted.bits, "block", USUAL_BLOCK)]
+    dtype, is_rearranged = facts.dtype(group[0].stored), is_output or len(group) > 1
+    return next((s for s in (*schemes, usual, PER_TOKEN) if runs(program, s, dtype, is_rearranged=is_rearranged)), None)
 
 
 def _weight_slot(node: ir.Node) -> int:
@@ -175,7 +158,7 @@ def _check(node: ir.Node, matrices: list[Matrix]) -> None:
             need(facts.shape(mask) == facts.shape(operands(node)[0])[:1], "its mask may hold start positions")
 
 
-def _other_reader(plan: Plan, node: ir.Node) -> str | None:
+def _other_reader(plan: WeightPlan, node: ir.Node) -> str | None:
     for matrix in plan.readers[node]:
         for reader, slot in _readers(matrix.stored):
             turned = Matrix(matrix.stored, 1 - matrix.channel_axis)

@@ -1,4 +1,4 @@
-"""What calibration hands to the rewriting: for each weight, found again by its values, how it is quantized."""
+"""How each weight is quantized. Calibration hands recipes to the rewriting, which finds a weight by its values."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from .forms import Form
-from .rounding import Codes
+from .rounding import Codes, round_weights, scale_type
+from .schemes import Scheme
 from .weights import Matrix
+
+_HASHED = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +34,7 @@ class Range(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    form: Form
+    scheme: Scheme
     codes: Callable[[], Codes]
     scale_type: type = np.float32
     smoothing: Smoothing | None = None
@@ -46,10 +48,22 @@ class Recipe:
 Recipes: TypeAlias = Mapping[bytes, Recipe | None]
 
 
+def nearest(matrix: Matrix, scheme: Scheme) -> Recipe:
+    """Needs no data. The weight is rounded while the model is written."""
+    with matrix.mapped() as weights:
+        stored_as = scale_type(weights, scheme)
+
+    def codes() -> Codes:
+        with matrix.mapped() as weights:
+            return round_weights(weights, scheme, stored_as)
+
+    return Recipe(scheme, codes, stored_as)
+
+
 def recipe_key(matrix: Matrix) -> bytes:
     """Calibration runs in float32, so the key survives --float16."""
-    with np.errstate(over="ignore"):
-        half = np.ascontiguousarray(matrix.read(), np.float16)
-    return hashlib.sha256(
-        repr((half.shape, matrix.channel_axis)).encode() + hashlib.sha256(half.data).digest()
-    ).digest()
+    with matrix.mapped() as weights, np.errstate(over="ignore"):
+        # Some whole channels, and some weights of every channel.
+        parts = (weights[:: -(-matrix.channels // _HASHED)], weights[:, :: -(-matrix.depth // _HASHED)])
+        sample = b"".join(part.astype(np.float16).tobytes() for part in parts)
+    return hashlib.sha256(repr((matrix.channels, matrix.depth, matrix.channel_axis)).encode() + sample).digest()

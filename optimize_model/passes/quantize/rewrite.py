@@ -17,27 +17,20 @@ from ...graph.program import Program
 from ...graph.rule import Replacement, RuleSet
 from . import products
 from .convolutions import Convolutions, find_convolutions
-from .packing import Packer
-from .plan import PRODUCTS, Plan, make_plan
+from .packing import Packer, side_by_side
+from .plan import PRODUCTS, WeightPlan, make_plan
 from .recipes import Recipe, Recipes, recipe_key
+from .schemes import Scheme
 from .smoothing import smoothed
-from .weights import BLOCKS, CHANNELS, GPU_BLOCKS, ROWS, Matrix, Rounded, Rounder
-
-_DESCRIPTIONS = {
-    CHANNELS: "per-channel",
-    BLOCKS: f"in blocks of {BLOCKS.block}",
-    GPU_BLOCKS: f"in symmetric blocks of {GPU_BLOCKS.block}",
-    ROWS: "by embedding row",
-}
 
 
-def quantize(program: Program, *, bits: int, causal: bool, ids: Collection[str], recipes: Recipes | None) -> None:
-    """`causal` says that the model is a decoder, and `ids` names its inputs that hold tokens."""
-    plan = make_plan(program, bits=bits, causal=causal, ids=ids, recipes=recipes)
+def quantize(program: Program, scheme: Scheme, *, ids: Collection[str], recipes: Recipes | None) -> None:
+    """`scheme` is for the weights that have no recipe, and `ids` names the inputs that hold tokens."""
+    plan = make_plan(program, scheme, ids, recipes)
     found = find_convolutions(program)
     calibrated = {node: recipe for node in found if recipes and (recipe := recipes.get(recipe_key(found[node])))}
     plan.spared += len(found) - len(calibrated) if recipes else 0
-    for text in _notes(program, plan, list(calibrated.values()), f"int{bits}"):
+    for text in _notes(program, plan, list(calibrated.values()), f"int{scheme.bits}"):
         program.note("quantization", text)
     if found and recipes is None and sum(m.channels * m.depth for m in found.values()) > _size(plan) / 50:
         program.note(
@@ -51,16 +44,14 @@ def quantize(program: Program, *, bits: int, causal: bool, ids: Collection[str],
     rewrite(program, rules)  # no folding yet: a weight looks private until its last reader is rewritten
 
 
-def _size(plan: Plan) -> int:
+def _size(plan: WeightPlan) -> int:
     return sum(matrix.channels * matrix.depth for matrix in plan.matrices(*PRODUCTS))
 
 
-def _notes(program: Program, plan: Plan, convolutions: list[Recipe], flag: str) -> list[str]:
-    grids = Counter(plan.grids.values())
-    forms = Counter(str(recipe.form) for recipe in (*plan.recipes.values(), *convolutions))
-    done = [f"{count} {form}" for form, count in forms.most_common()]
-    done += [f"{grids[grid]} {'int8 ' * bool(forms)}{text}" for grid, text in _DESCRIPTIONS.items() if grids[grid]]
-    notes = [f"{'quantized' if forms else 'int8'} weights: {', '.join(done)}"] if done else []
+def _notes(program: Program, plan: WeightPlan, convolutions: list[Recipe], flag: str) -> list[str]:
+    schemes = Counter(str(recipe.scheme) for recipe in (*plan.recipes.values(), *convolutions))
+    done = [f"{count} {scheme}" for scheme, count in schemes.most_common()]
+    notes = [f"quantized weights: {', '.join(done)}"] if done else []
     if not done and not plan.spared:
         notes.append(f"{flag}: no weight to quantize")
     if program.target.on_gpu and plan.matrices(*PRODUCTS):
@@ -77,19 +68,19 @@ def _notes(program: Program, plan: Plan, convolutions: list[Recipe], flag: str) 
 
 
 class _Quantizer:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._rounder, self._packer = plan, Rounder(), Packer()
+    def __init__(self, plan: WeightPlan) -> None:
+        self._plan, self._packer = plan, Packer()
         self._shared: set[ir.Value] = set()
 
     def replace(self, g: Builder, node: ir.Node) -> Replacement | None:
         """Reads the weight as integers."""
         if (matrices := self._plan.readers.get(node)) is None:
             return None
-        recipes = [self._plan.recipes[matrix] for matrix in matrices if matrix in self._plan.recipes]
-        smoothing, depth = recipes[0].smoothing if recipes else None, matrices[0].depth
-        weight = _side_by_side(g, [self._rounded(g, matrix) for matrix in matrices])
+        recipes = [self._plan.recipes[matrix] for matrix in matrices]
+        smoothing = recipes[0].smoothing
+        weight = side_by_side(g, [self._packer(g, matrix, recipe) for matrix, recipe in zip(matrices, recipes)])
         if op(node) == "Gather":
-            rows = products.lookup(g, operands(node)[1], weight, depth, facts.dtype(matrices[0].stored))
+            rows = products.lookup(g, operands(node)[1], weight, facts.dtype(matrices[0].stored))
             return g.Mul(rows, g.constant(smoothing.factors, facts.dtype(rows))) if smoothing else rows
         x, bias = operands(node)[0], optional(node, 2)
         if products.is_shared(x):  # Its last reader no longer sees the others.
@@ -97,25 +88,8 @@ class _Quantizer:
         is_shared = x in self._shared
         if offsets := [recipe.bias for recipe in recipes if recipe.bias is not None]:
             bias = g.add_bias(g.constant(np.concatenate(offsets), facts.dtype(x)), bias)
-        x, per_token = smoothed(g, x, smoothing) if smoothing else x, bool(recipes) and recipes[0].form.per_token
-        product = products.Product(x, weight, depth, bias, per_token, is_shared)
+        product = products.Product(smoothed(g, x, smoothing) if smoothing else x, weight, bias, is_shared)
         return products.attend(g, node, product) if op(node) == "ms.Attention" else products.multiply(g, product)
-
-    def _rounded(self, g: Builder, matrix: Matrix) -> Rounded:
-        if recipe := self._plan.recipes.get(matrix):
-            return self._packer(g, matrix, recipe)
-        return self._rounder(g, matrix, self._plan.grids[matrix])
-
-
-def _side_by_side(g: Builder, parts: list[Rounded]) -> Rounded:
-    if len(parts) == 1:
-        return parts[0]
-    widest = max((facts.dtype(part.scales) for part in parts), key=lambda dtype: dtype.itemsize)
-    return parts[0]._replace(
-        codes=g.Concat(*(part.codes for part in parts), axis=0),
-        scales=g.Concat(*(g.cast(part.scales, widest) for part in parts), axis=0),
-        zero_points=parts[0].zero_points and g.Concat(*(part.zero_points for part in parts), axis=0),
-    )
 
 
 def _add_bias(g: Builder, node: ir.Node) -> Replacement | None:

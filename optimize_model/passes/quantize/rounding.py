@@ -1,4 +1,4 @@
-"""Rounds a weight to a symmetric form: to the nearest integers, or so that the errors cancel on real inputs (GPTQ)."""
+"""Rounds a weight to a scheme: to the nearest integers, or so that the errors cancel on real inputs (GPTQ)."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .forms import Form
+from .schemes import Scheme
 
-_CHANNELS_AT_ONCE = 4096
+_WEIGHTS_AT_ONCE = 1 << 22
 _INPUTS_AT_ONCE = 32
 _DAMPING = 0.05  # of each diagonal entry
 # The largest weight of a block becomes about this code. Beyond 8 it is clipped, which refines the others.
@@ -18,10 +18,11 @@ PAIR_LIMIT = 128
 
 
 class Codes(NamedTuple):
-    """The weight is `codes * scales`: int8 (channels, depth), and (channels, blocks)."""
+    """The weight is `(codes - zero_points) * scales`. Codes are (channels, depth), the others (channels, blocks)."""
 
     codes: np.ndarray
     scales: np.ndarray
+    zero_points: np.ndarray | None = None
 
 
 class Compensation(NamedTuple):
@@ -57,17 +58,24 @@ class Compensation(NamedTuple):
 
 def round_weights(
     weights: np.ndarray,
-    form: Form,
+    scheme: Scheme,
     scale_type: type,
     compensation: Compensation | None = None,
     importance: np.ndarray | None = None,
 ) -> Codes:
     """`weights` are (channels, depth). `importance` weighs each input's errors in the search for scales."""
-    parts = []
-    for start in range(0, len(weights), _CHANNELS_AT_ONCE):
-        columns = np.ascontiguousarray(weights[start : start + _CHANNELS_AT_ONCE].T, np.float32)
-        scales = _storable(_search(columns, form, importance) if form.bits == 4 else steps(columns, form), scale_type)
-        parts.append((round_columns(columns, scales.astype(np.float32), form, compensation).T, scales.T))
+    parts, step = [], max(_WEIGHTS_AT_ONCE // weights.shape[1], 1)
+    for start in range(0, len(weights), step):
+        columns = np.ascontiguousarray(weights[start : start + step].T, np.float32)
+        with np.errstate(all="ignore"):  # A weight that is not finite gives a scale that is not.
+            is_searched = scheme.bits == 4 and scheme.symmetric
+            scales = _storable(
+                _search(columns, scheme, importance) if is_searched else steps(columns, scheme), scale_type
+            )
+            exact = scales.astype(np.float32)
+            zero_points = None if scheme.symmetric else _zero_points(columns, exact, scheme)
+            codes = round_columns(columns, exact, scheme, compensation, zero_points)
+        parts.append([part.T for part in (codes, scales, zero_points) if part is not None])
     return Codes(*(np.concatenate(part) for part in zip(*parts)))
 
 
@@ -78,23 +86,34 @@ def in_blocks(columns: np.ndarray, block: int | None) -> np.ndarray:
     return padded.reshape(-1, size, columns.shape[1])
 
 
-def steps(columns: np.ndarray, form: Form) -> np.ndarray:
+def steps(columns: np.ndarray, scheme: Scheme) -> np.ndarray:
     """(blocks, channels): the scales at which nothing is clipped."""
-    peaks = np.abs(in_blocks(columns, form.block)).max(axis=1)
-    if form.block:
-        return peaks / (8 if form.bits == 4 else 127)
-    return np.maximum(peaks / 127, np.abs(in_blocks(columns, 2).sum(axis=1)).max(axis=0) / PAIR_LIMIT)
+    blocks = in_blocks(columns, scheme.block)
+    least, most = blocks.min(axis=1, initial=0), blocks.max(axis=1, initial=0)
+    if not scheme.symmetric:
+        return (most - least) / (2**scheme.bits - 1)
+    scales = np.maximum(most, -least) / (8 if scheme.bits == 4 else 127)
+    if not scheme.may_saturate:
+        return scales
+    return np.maximum(scales, np.abs(in_blocks(columns, 2).sum(axis=1)).max(axis=0) / PAIR_LIMIT)
 
 
-def round_columns(columns: np.ndarray, scales: np.ndarray, form: Form, compensation: Compensation | None) -> np.ndarray:
-    """The codes of (depth, channels), for given scales."""
-    depth, block = len(columns), form.block or len(columns)
-    low, high = (-8, 7) if form.bits == 4 else (-127, 127)
+def round_columns(
+    columns: np.ndarray,
+    scales: np.ndarray,
+    scheme: Scheme,
+    compensation: Compensation | None,
+    zero_points: np.ndarray | None = None,
+) -> np.ndarray:
+    """The int8 codes of (depth, channels), for given scales."""
+    depth, block, (low, high) = len(columns), scheme.block or len(columns), _limits(scheme)
+    zeros = np.zeros((len(scales), 1), np.float32) if zero_points is None else zero_points.astype(np.float32)
     if compensation is None:
-        if not form.block:
-            return round_columns(columns, scales, form, Compensation.of(np.eye(depth), np.zeros(depth)))
-        blocks = np.clip(np.rint(in_blocks(columns, block) / scales[:, None]), low, high)
-        return blocks.reshape(-1, columns.shape[1])[:depth].astype(np.int8)
+        blocks = np.clip(np.rint(in_blocks(columns, block) / scales[:, None]) + zeros[:, None], low, high)
+        codes = blocks.reshape(-1, columns.shape[1])[:depth]
+        if scheme.may_saturate:
+            codes[1::2] = _within_pair_limit(codes[1::2], codes[: depth - 1 : 2])
+        return codes.astype(np.int8)
     order, feedback, _ = compensation
     codes, errors = np.zeros((depth + 1, columns.shape[1]), np.float32), np.empty_like(columns)
     for start in range(0, depth, _INPUTS_AT_ONCE):
@@ -103,22 +122,36 @@ def round_columns(columns: np.ndarray, scales: np.ndarray, form: Form, compensat
         for at, (index, target) in enumerate(zip(order[batch], targets), start):
             # einsum stays on one thread; waking BLAS's would take longer than this product.
             target += np.einsum("i,ij", feedback[start:at, at], errors[start:at])
-            scale = scales[index // block]
-            code = np.minimum(np.maximum(np.rint(target / scale), low), high)
-            if not form.block:
-                neighbour = codes[index ^ 1]
-                code = np.minimum(np.maximum(code + neighbour, -PAIR_LIMIT), PAIR_LIMIT) - neighbour
-            codes[index], errors[at] = code, columns[index] - code * scale
+            scale, zero = scales[index // block], zeros[index // block]
+            code = np.minimum(np.maximum(np.rint(target / scale) + zero, low), high)
+            if scheme.may_saturate:
+                code = _within_pair_limit(code, codes[index ^ 1])
+            codes[index], errors[at] = code, columns[index] - (code - zero) * scale
     return codes[:depth].astype(np.int8)
 
 
-def _search(columns: np.ndarray, form: Form, importance: np.ndarray | None) -> np.ndarray:
+def _limits(scheme: Scheme) -> tuple[int, int]:
+    half = 1 << scheme.bits - 1
+    return -127 if scheme.bits == 8 and scheme.symmetric else -half, half - 1
+
+
+def _within_pair_limit(codes: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(codes + neighbours, -PAIR_LIMIT), PAIR_LIMIT) - neighbours
+
+
+def _zero_points(columns: np.ndarray, scales: np.ndarray, scheme: Scheme) -> np.ndarray:
+    """Each range includes 0, so that zeros stay zeros."""
+    (low, high), least = _limits(scheme), in_blocks(columns, scheme.block).min(axis=1, initial=0)
+    return np.clip(np.rint(low - least / scales), low, high).astype(np.int8)
+
+
+def _search(columns: np.ndarray, scheme: Scheme, importance: np.ndarray | None) -> np.ndarray:
     """Scales are signed, so that the side with the largest weight gets the code -8, which has no opposite."""
-    blocks = in_blocks(columns, form.block)
+    blocks = in_blocks(columns, scheme.block)
     least, most = blocks.min(axis=1), blocks.max(axis=1)
     peaks = np.where(most > -least, -most, -least)
     weighing = np.ones(len(columns)) if importance is None else importance / max(importance.max(), 1e-30)
-    weighing = in_blocks(weighing.astype(np.float32)[:, None], form.block)[..., 0]
+    weighing = in_blocks(weighing.astype(np.float32)[:, None], scheme.block)[..., 0]
     shares = blocks / np.where(peaks == 0, 1, peaks)[:, None]
     errors = []
     for code in _PEAK_CODES:
@@ -129,11 +162,15 @@ def _search(columns: np.ndarray, form: Form, importance: np.ndarray | None) -> n
 
 
 def _storable(scales: np.ndarray, scale_type: type) -> np.ndarray:
+    """Away from 0 where float16 is coarse, since a scale that is too small clips."""
     stored: np.ndarray = scales.astype(scale_type)
+    away = np.nextafter(stored, np.copysign(np.inf, stored).astype(scale_type))
+    stored = np.where(np.abs(stored) < 0.999 * np.abs(scales), away, stored)
     return np.where(stored == 0, np.finfo(stored.dtype).smallest_subnormal if stored.itemsize == 2 else 1e-30, stored)
 
 
-def scale_type(weights: np.ndarray, form: Form) -> type:
+def scale_type(weights: np.ndarray, scheme: Scheme) -> type:
     """Blocks have many scales, so those are stored in float16 where its range holds them."""
-    peak = max(float(weights.max()), -float(weights.min()))
-    return np.float16 if form.block and 2**-7 < peak < 2**12 else np.float32
+    if weights.dtype == np.float16:
+        return np.float16
+    return np.float16 if scheme.block and 2**-7 < max(weights.max(), -weights.min()) < 2**12 else np.float32

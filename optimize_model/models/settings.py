@@ -37,6 +37,40 @@ class Settings:
     def find(self, *names: str) -> Path | None:
         return next((folder / name for folder in self.folders for name in names if (folder / name).exists()), None)
 
+    def require(self, *names: str) -> Path:
+        if (found := self.find(*names)) is None:
+            raise InputError(f"this --data needs {names[0]} beside the model's file; copy it there, or give .npz files")
+        return found
+
+    def preprocessor(self, *parts: str) -> tuple[dict[str, Any], Path]:
+        """The settings of images or audio, and their file. transformers 5 nests them in the processor's, by part."""
+        nested = self.read("processor_config.json")
+        if part := next((part for part in parts if isinstance(nested.get(part), dict)), None):
+            return nested[part], self.require("processor_config.json")
+        path = self.require("preprocessor_config.json")
+        return read_json(path), path
+
+    def special_text(self, kind: str) -> str | None:
+        """The tokenizer's `bos`, `eos`, `pad` or other token, as text."""
+        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+            value = self.read(name).get(f"{kind}_token")
+            if isinstance(text := value.get("content") if isinstance(value, dict) else value, str):
+                return text
+        return None
+
+    def chat_template(self) -> str | None:
+        if path := self.find("chat_template.jinja"):
+            with reading(repr(str(path))):
+                return path.read_text(encoding="utf-8-sig", errors="replace")
+        for name in ("tokenizer_config.json", "chat_template.json"):
+            template = self.read(name).get("chat_template")
+            if isinstance(template, list):
+                named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+                template = named.get("default")
+            if isinstance(template, str):
+                return template
+        return None
+
     def read(self, name: str) -> dict[str, Any]:
         """A JSON file's object; empty if there is no such file."""
         return read_json(path) if (path := self.find(name)) else {}

@@ -121,7 +121,7 @@ def test_what_is_missing_is_named(tmp_path, monkeypatch):
     model, data = export(tmp_path / "export/onnx", BERT), text_file(tmp_path)
     (tmp_path / "empty.txt").write_text("\n")
     Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
-    causes = {"none.txt": "no such file", "empty.txt": "no sample", "a.png": "this model takes text", "export": "types"}
+    causes = {"none.txt": "no such file", "empty.txt": "no sample", "a.png": "this model takes text"}
     for name, message in causes.items():
         with pytest.raises(InputError, match=message):
             dataset(tmp_path / name, model)

@@ -6,9 +6,15 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
+from ...models.settings import Settings
+from .examples import Example
 from .files import library
 
 _MOST_SECONDS = 30
+
+
+def features_of(example: Example, settings: Settings) -> np.ndarray:
+    return read_audio(example.content, settings.preprocessor("feature_extractor", "audio_processor")[0])
 
 
 def read_audio(path: Path, config: dict[str, Any]) -> np.ndarray:

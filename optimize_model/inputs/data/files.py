@@ -2,14 +2,19 @@
 
 import importlib
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ...errors import InputError
+from ...storage.parsing import reading
 
+_LONGEST_LINE = 1 << 16
+_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")  # UTF-16 is full of NUL characters.
 SUFFIXES = {
-    "text": (".txt", ".jsonl", ".csv", ".tsv"),
+    "text": (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet"),
     "image": (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff"),
     "audio": (".wav", ".flac", ".ogg", ".mp3"),
     "arrays": (".npz",),
@@ -22,6 +27,10 @@ def data_files(path: Path) -> dict[str, list[Path]]:
         raise InputError(f"{path}: there is no such file or folder for --data")
     below = (file for file in path.rglob("*") if not any(part[0] == "." for part in file.relative_to(path).parts))
     files = [file for file in (sorted(below) if path.is_dir() else [path]) if file.is_file()]
+    if any(
+        file.suffix.lower() in endings and file.suffix != ".json" for file in files for endings in SUFFIXES.values()
+    ):
+        files = [file for file in files if file.suffix != ".json"]  # Beside other data, those describe it.
     kinds = {kind: [file for file in files if file.suffix.lower() in endings] for kind, endings in SUFFIXES.items()}
     if not any(kinds.values()):
         endings = ", ".join(ending for endings in SUFFIXES.values() for ending in endings)
@@ -31,6 +40,19 @@ def data_files(path: Path) -> dict[str, list[Path]]:
 
 def all_data_files(path: Path) -> list[Path]:
     return [file for files in data_files(path).values() for file in files]
+
+
+def lines_of(path: Path, *, whole: bool = False) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. A very long one is cut, or with `whole` comes in pieces."""
+    with reading(repr(str(path))), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        number, goes_on = 0, False
+        while piece := file.readline(_LONGEST_LINE):
+            number += not goes_on
+            if _NOT_UTF8.search(piece):
+                raise InputError(f"line {number} is not UTF-8; save the file as UTF-8")
+            if (whole or not goes_on) and not piece.isspace():
+                yield number, piece
+            goes_on = not piece.endswith("\n")
 
 
 def read_text(path: Path) -> str:

@@ -6,11 +6,17 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
+from ...models.settings import Settings
 from ...models.signature import Axis, Input
+from .examples import Example
 from .files import library
 
 _UNCROPPED_FROM = 384  # pixels; from this side on, processors with `crop_pct` stretch the whole image
 _BILINEAR = 2
+
+
+def pixels_of(example: Example, settings: Settings, spec: Input) -> np.ndarray:
+    return read_image(example.content, settings.preprocessor("image_processor")[0], spec)
 
 
 def read_image(path: Path, config: dict[str, Any], spec: Input) -> np.ndarray:

@@ -9,35 +9,16 @@ import numpy as np
 
 from ..models.decoders import CAPACITY, Ports, ports_of
 from ..models.signature import Role, Signature
+from ..runtime.decoding import Decoding, LoadedGraph
 from ..runtime.feeds import Feeds, Sample
 from ..runtime.session import Session
+from .own_text import sampled_text
 from .sampling import Run
 
 STEPS, _BATCH_STEPS, _SECOND_TURN = 64, 16, 5
 _PROMPT, _TEXT, _SOURCE = 12, 24, 12  # tokens
 _WIDEST_WINDOW_CROSSED = 256
 ROWS = 3
-
-
-class _Row:
-    """One sequence on the original, which sees no padding and no batch."""
-
-    def __init__(self, session: Session, signature: Signature, cross: Feeds) -> None:
-        self._session, self._ports, self._length = session, ports_of(signature), 0
-        self._caches = cross | {
-            spec.name: np.zeros([1, *(dim if isinstance(dim, int) else 0 for dim in spec.shape[1:])])
-            for spec in signature.with_role(Role.PAST)
-        }
-
-    def logits_after(self, tokens: Sequence[int]) -> np.ndarray:
-        ports = self._ports
-        # With cross-attention, the export that takes a cache was traced on single tokens.
-        for piece in [[token] for token in tokens] if ports.cross else [tokens]:
-            feeds = _token_feeds(ports, np.array([piece]), np.ones((1, self._length + len(piece)), np.int64))
-            outputs = self._session.run(self._session.cast(feeds | self._caches))
-            self._caches |= {name: outputs[present] for name, present in ports.presents.items()}
-            self._length += len(piece)
-        return outputs[ports.logits][0, -1]
 
 
 def _token_feeds(ports: Ports, ids: np.ndarray, mask: np.ndarray) -> Feeds:
@@ -74,7 +55,7 @@ def record(
             for spec in signature.with_role(Role.CROSS_PAST)
         }
     speaker = _Speaker(session, signature, cross, room)
-    text = np.resize(speaker.sampled_text(rng), longest + _TEXT).tolist()
+    text = np.resize(speaker.sampled_text(), longest + _TEXT).tolist()
     if ports.mask is None:  # nothing says where padding is
         runs = speaker.converse("one prompt", [text[:2]], STEPS)
         return runs + speaker.converse("a batch", [text[row : row + 2] for row in range(ROWS)], _BATCH_STEPS)
@@ -92,22 +73,19 @@ def record(
 
 class _Speaker:
     def __init__(self, session: Session, signature: Signature, cross: Feeds, room: int) -> None:
-        self._session, self._signature, self._cross, self._room = session, signature, cross, room
+        self._graph, self._signature, self._cross, self._room = LoadedGraph(session, signature), signature, cross, room
         self._vocabulary = signature.with_role(Role.IDS)[0].limit
 
-    def _row(self, index: int) -> _Row:
-        return _Row(self._session, self._signature, {name: rows[index, None] for name, rows in self._cross.items()})
+    def _given(self, row: int) -> Feeds:
+        return {name: rows[row, None] for name, rows in self._cross.items()}
 
-    def sampled_text(self, rng: np.random.Generator) -> list[int]:
-        """A trained model is more sensitive to rounding on random tokens than on any text that it meets in use."""
-        row, text = self._row(0), [int(rng.integers(self._vocabulary or 2))]
-        while len(text) < min(_TEXT, self._room):
-            scores = row.logits_after(text[-1:])[: self._vocabulary].astype(np.float64)
-            text.append(int(np.argmax(scores + rng.gumbel(size=scores.shape))))
-        return text
+    def sampled_text(self) -> list[int]:
+        return sampled_text(self._graph, min(_TEXT, self._room), self._given(0))
 
     def converse(self, label: str, prompts: list[list[int]], steps: int, second_turn: Sequence[int] = ()) -> list[Run]:
-        ports, rows = ports_of(self._signature), [self._row(index) for index in range(len(prompts))]
+        ports = ports_of(self._signature)
+        # Each row is alone on the original, which so sees no padding and no batch.
+        rows = [Decoding(self._graph, given=self._given(row)) for row in range(len(prompts))]
         cross = {name: cache[: len(rows)] for name, cache in self._cross.items()}
         width = max(map(len, prompts))
         after_turn = _SECOND_TURN if second_turn and width + 4 * _SECOND_TURN <= self._room else 0
@@ -118,7 +96,9 @@ class _Speaker:
             new = np.arange(max(map(len, pending))) < np.array([[len(tokens)] for tokens in pending])
             ids, mask = np.zeros(new.shape, np.int64), np.concatenate([mask, new], axis=1)
             ids[new] = [token for tokens in pending for token in tokens]
-            logits = np.stack([row.logits_after(tokens) for row, tokens in zip(rows, pending)])
+            for row, tokens in zip(rows, pending):
+                row.feed(np.array([tokens]))
+            logits = np.stack([row.logits()[0, -1] for row in rows])
             where = f"{label}, token {step + 1}" if step < steps else f"a second turn, token {step - steps + 1}"
             sample = Sample(where, _token_feeds(ports, ids, mask) | cross, ports.presents if step else {})
             runs.append((sample, {ports.logits: logits[:, None]}))

@@ -42,7 +42,7 @@ class Process:
         )
         self.stop = weakref.finalize(self, _stop, self._child, self._owner)
         self.dropped: list[int] = []
-        """Sessions that nobody holds any more. They are freed with the next request."""
+        """Sessions and arrays that nobody holds any more. They are freed with the next request."""
         self._send(sys.path)
 
     @property

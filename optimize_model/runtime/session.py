@@ -7,7 +7,7 @@ import os
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,21 @@ LOAD_LIMIT_SECONDS = 30.0
 """Loading is stopped after this long, and `_LOAD_SECONDS_PER_BYTE` more for the weights."""
 _LOAD_SECONDS_PER_BYTE = 0.2e-6
 _keys = itertools.count()
+
+
+class Held:
+    """An output that stays in the runtime's process. Sending a KV cache back and forth costs more than a step."""
+
+    def __init__(self, host: Process, key: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._host, self.key, self.shape, self.dtype = host, key, shape, dtype
+        weakref.finalize(self, host.dropped.append, key)
+
+    @functools.cached_property
+    def _array(self) -> np.ndarray:
+        return self._host.request("fetch", self.key, limit=RUN_LIMIT_SECONDS)
+
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return self._array.astype(dtype or self.dtype, copy=bool(copy))
 
 
 class Session:
@@ -91,10 +106,10 @@ class Session:
         )
         return self._process.request("load", self._key, source, self._settings, limit=limit)
 
-    def _request(self, method: str, feeds: Feeds) -> Any:
+    def _request(self, method: str, *arguments: Any) -> Any:
         if not self._process.is_alive:  # an earlier run crashed or hung
             self._load()
-        return self._process.request(method, self._key, feeds, limit=RUN_LIMIT_SECONDS)
+        return self._process.request(method, self._key, *arguments, limit=RUN_LIMIT_SECONDS)
 
     def element_type(self, name: str) -> np.dtype | None:
         """The NumPy type of a tensor input."""
@@ -104,10 +119,25 @@ class Session:
     def cast(self, feeds: Feeds) -> Feeds:
         """The feeds in the types that this model declares."""
         types = {name: self.element_type(name) for name in feeds if name in self.inputs or name in self.defaults}
-        return {name: v if types.get(name) is None else np.asarray(v, types[name]) for name, v in feeds.items()}
+        held = {name for name, value in feeds.items() if isinstance(value, Held) and value.dtype == types.get(name)}
+        return {
+            name: value if name in held or types.get(name) is None else np.asarray(value, types[name])
+            for name, value in feeds.items()
+        }
 
     def run(self, feeds: Feeds) -> Outputs:
         return dict(zip(self.outputs, self._request("run", feeds)))
+
+    def step(self, feeds: Feeds, hold: Collection[str]) -> tuple[Outputs, float]:
+        """A run and its milliseconds. The tensors named in `hold` come back as `Held`, and any feed may be one."""
+        held = {name: value.key for name, value in feeds.items() if isinstance(value, Held)}
+        kinds = enumerate(self.outputs.items())
+        keys = {place: next(_keys) for place, (name, kind) in kinds if name in hold and kind.startswith("tensor")}
+        sent = {name: value for name, value in feeds.items() if name not in held}
+        outputs, milliseconds = self._request("step", sent, held, keys)
+        for place, key in keys.items():
+            outputs[place] = Held(self._process, key, *outputs[place])
+        return dict(zip(self.outputs, outputs)), milliseconds
 
     def milliseconds(self, feeds: Feeds) -> float:
         """The time of one run, without that of passing its inputs and outputs between the processes."""

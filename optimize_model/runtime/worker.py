@@ -29,6 +29,7 @@ class Server:
         onnxruntime.set_default_logger_severity(_FATAL_ONLY)
         self._ort = onnxruntime
         self.sessions: dict[int, Any] = {}
+        self.arrays: dict[int, Any] = {}
 
     def about(self) -> tuple[str, list[str]]:
         return self._ort.__version__, self._ort.get_available_providers()
@@ -75,6 +76,19 @@ class Server:
         start = time.perf_counter()
         self.run(key, feeds)
         return (time.perf_counter() - start) * 1000
+
+    def step(self, key: int, feeds: dict[str, Any], held: dict[str, int], hold: dict[int, int]) -> tuple[Any, float]:
+        """A run and its milliseconds. Of the outputs at the places in `hold`, only the shape and the type are sent."""
+        start = time.perf_counter()
+        outputs = self.run(key, feeds | {name: self.arrays[array] for name, array in held.items()})
+        spent = (time.perf_counter() - start) * 1000
+        for place, array in hold.items():
+            self.arrays[array] = output = outputs[place]
+            outputs[place] = output.shape, output.dtype
+        return outputs, spent
+
+    def fetch(self, key: int) -> Any:
+        return self.arrays[key]
 
     def profile(self, key: int, source: str | bytes, settings: dict[str, Any], feeds: dict[str, Any]) -> Counter[str]:
         """The microseconds that each type of operator takes in the second run."""
@@ -135,6 +149,7 @@ def main() -> None:
         faulthandler.dump_traceback_later(limit, exit=True)
         for key in dropped:
             server.sessions.pop(key, None)
+            server.arrays.pop(key, None)
         try:
             answer = None, getattr(server, method)(*arguments)
         except Exception as error:  # The runtime's exceptions share no other base.

@@ -11,10 +11,10 @@ import onnx
 
 from ...errors import InputError
 from ...models.signature import Axis, Kind, Role, Signature
-from ...runtime.feeds import Feeds, Sample
+from ...runtime.feeds import Feeds, Sample, sizes_of
 from ...runtime.process import Refused, RuntimeMissing
 from .decoding import Runner, last_step
-from .feeds import batch_of, sizes_of, sliced
+from .feeds import batch_of, sliced
 from .files import special_token
 from .sources import Record, find_records, writes_text
 from .tokens import fixed_padding

@@ -8,14 +8,18 @@ import onnx
 
 from ...errors import InputError
 from ...models.signature import Axis, Role, Signature, read_signature
-from ...runtime.feeds import Feeds
+from ...runtime import feeds
+from ...runtime.feeds import Feeds, fixed_size, sizes_of, token_inputs
 from ...runtime.session import Outputs, Session
 from ...storage import load_model
-from .feeds import completed, fixed_size, sizes_of, token_inputs
 from .files import require_beside, special_token
 
 _MOST_GENERATED = 24  # tokens
 _STEPS_A_TEXT = 4
+
+
+def completed(signature: Signature, given: Feeds) -> Feeds:
+    return feeds.completed(signature, given, sizes_of(signature, given).get(Axis.PAST, 0))
 
 
 class Runner:

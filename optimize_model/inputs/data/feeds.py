@@ -1,60 +1,11 @@
-"""Completes a sample with the masks, positions and empty KV caches that a model takes, and batches samples."""
+"""Joins samples into padded batches, and cuts them."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ...errors import InputError
-from ...models.signature import Axis, Input, Role, Signature
-from ...runtime.feeds import Feeds
-
-_ALONG_TEXT = (Axis.LENGTH, Axis.TOTAL, Axis.SOURCE)
-
-
-def token_inputs(signature: Signature, axis: Axis) -> list[Input]:
-    """The ids of the tokens along that axis, and then those of their types: the larger table is the vocabulary."""
-    found = [spec for spec in signature.with_role(Role.IDS) if spec.axes[1] is axis]
-    return sorted(found, key=lambda spec: -(spec.limit or 0))
-
-
-def fixed_size(signature: Signature, axis: Axis) -> int | None:
-    specs = signature.with_role(Role.IDS, Role.CONTEXT, Role.IMAGE, Role.AUDIO)
-    sizes = (dim for spec in specs for dim, meaning in zip(spec.shape, spec.axes) if meaning is axis)
-    return next((dim for dim in sizes if isinstance(dim, int)), None)
-
-
-def sizes_of(signature: Signature, feeds: Feeds) -> dict[Axis, int]:
-    given = [spec for spec in signature.inputs if spec.name in feeds]
-    return {axis: size for spec in given for axis, size in zip(spec.axes, np.shape(feeds[spec.name]))}
-
-
-def completed(signature: Signature, given: Feeds) -> Feeds:
-    """One unpadded sequence, image or recording."""
-    sizes = {Axis.BATCH: 1, Axis.PAST: 0} | sizes_of(signature, given)
-    sizes[Axis.TOTAL] = sizes[Axis.PAST] + sizes.get(Axis.LENGTH, 0)
-    return {
-        spec.name: np.asarray(given[spec.name] if spec.name in given else _implied(spec, sizes), spec.dtype.numpy())
-        for spec in signature.inputs
-    }
-
-
-def _implied(spec: Input, sizes: Mapping[Axis, int]) -> np.ndarray:
-    shape = [
-        dim if isinstance(dim, int) and axis not in (*_ALONG_TEXT, Axis.BATCH) else sizes.get(axis, -1)
-        for dim, axis in zip(spec.shape, spec.axes)
-    ]
-    match spec.role if min(shape, default=0) >= 0 else None:
-        case Role.MASK:
-            return np.ones(shape)
-        case Role.PAST | Role.CROSS_PAST:
-            return np.zeros(shape, np.float32)
-        case Role.POSITIONS:
-            return np.broadcast_to(sizes[Axis.PAST] + np.arange(shape[-1]), shape)
-        case Role.LENGTHS:
-            return np.full(shape, sizes.get(Axis.FRAMES, sizes[Axis.TOTAL]))
-        case Role.CACHE_BRANCH:
-            return np.full(shape, sizes[Axis.PAST] > 0)
-    raise InputError(f"this --data gives nothing for the input {spec.name!r}; give .npz files with all the inputs")
+from ...models.signature import Axis, Signature
+from ...runtime.feeds import ALONG_TEXT, Feeds, fixed_size, token_inputs
 
 
 def batch_of(signature: Signature, samples: Sequence[Feeds], pad_id: int, length: int = 0) -> Feeds:
@@ -66,7 +17,7 @@ def batch_of(signature: Signature, samples: Sequence[Feeds], pad_id: int, length
         arrays = [samples[row % len(samples)][spec.name] for row in range(rows)]
         longest = np.max([array.shape for array in arrays], axis=0)
         shape = [
-            max(size, dim if isinstance(dim, int) else length) if axis in _ALONG_TEXT else size
+            max(size, dim if isinstance(dim, int) else length) if axis in ALONG_TEXT else size
             for size, dim, axis in zip(longest, spec.shape, spec.axes)
         ]
         fill = pad_id if spec in vocabularies and 0 <= pad_id < (spec.limit or 0) else 0

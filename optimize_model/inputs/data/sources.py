@@ -9,12 +9,12 @@ import numpy as np
 
 from ...errors import InputError
 from ...models.signature import Axis, Kind, Role, Signature
-from ...runtime.feeds import Feeds
+from ...runtime.feeds import Feeds, completed, fixed_size, sizes_of, token_inputs
 from ...runtime.process import Refused
 from ..user_inputs import checked_arrays, read_arrays
 from .audio import read_audio
 from .decoding import Continuer, Runner, decode_steps, reads_an_encoder
-from .feeds import completed, fixed_size, sizes_of, sliced, token_inputs
+from .feeds import sliced
 from .files import data_files, read_config, require_beside
 from .images import read_image
 from .texts import Text, read_texts

@@ -72,6 +72,16 @@ class Builder:
         """The first output of the same operator on other inputs."""
         return self.op(op(node), *inputs, **{**attributes(node), **changes})
 
+    def choose(self, condition: ir.Value, *branches: Callable[[Builder], Sequence[ir.Value]]) -> Sequence[ir.Value]:
+        """An If. Each of the two functions builds its branch with the builder that it is given."""
+        bodies = {}
+        for name, build in zip(("then_branch", "else_branch"), branches, strict=True):
+            bodies[name] = body = ir.Graph([], [], nodes=[], name=name)
+            scope = Scope(body, self.program.sizes(body, self.sizes), None, self.program.graph.inputs)
+            body.outputs.extend(build(inner := Builder(self.program, scope)))
+            body.extend(inner.created)
+        return self.multi("If", len(body.outputs), condition, **bodies)
+
     def discard(self, keep: int = 0) -> None:
         """Takes back all nodes but the first few."""
         gone = set(self.created[keep:])

@@ -80,7 +80,9 @@ def take_census(program: Program) -> None:
 def _chooses_a_kernel(node: ir.Node) -> bool:
     """Whether it is an If between two forms of one block."""
     branches = [attribute(node, name) for name in ("then_branch", "else_branch")] if op(node) == "If" else []
-    return [[op(inner) for inner in branch] for branch in branches] == [["ms.MultiHeadAttention"]] * 2
+    blocks = [[inner for inner in branch if "Attention" in inner.op_type or op(inner) == "If"] for branch in branches]
+    has_products = any("MatMul" in inner.op_type for branch in branches for inner in branch)
+    return [len(found) for found in blocks] == [1, 1] and not has_products
 
 
 def count_blocks(program: Program) -> Blocks:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.facts import Fact
+from ...graph.facts import Fact, fact
 from ...graph.infer.call import Call, Inferred
 from ...graph.infer.compute import require_tokens, same_shape
 from ...graph.infer.neutral import attention_shapes
@@ -38,7 +38,8 @@ def _grouped_shape(call: Call) -> Inferred:
     # The cache may be a buffer of fixed capacity, and then only the run decides how long the present is.
     grown = length + (call.shape(3)[2] if call.has(3) else 0)
     present = [batch, kv_heads, grown if call.entries(6) == [grown] else None, size]
-    return [(batch, length, size * heads), *(call.filled(present, output) for output in (1, 2))]
+    dtype = fact(call.node.inputs[3 if call.has(3) else 0]).dtype  # a quantized cache has its own
+    return [(batch, length, size * heads), *(Fact(dtype, call.filled(present, output)) for output in (1, 2))]
 
 
 def _unpack_heads(g: Builder) -> list[ir.Value] | None:

@@ -64,6 +64,8 @@ _SHARED = (BIAS_FOR_ALL_SEQUENCES, BIAS_FOR_ALL_HEADS, UNIDIRECTIONAL, KEY_MASK)
 PROJECTING = (*_SHARED, Form("attention_bias", _has(_BIAS), on_web=False))
 MULTI_HEAD = (*_SHARED, CROSS_KEY_MASK, PROJECTION_BIAS)
 QUERY_LENGTHS = Form("query_seqlens", _has(16), Version(1, 32))
+INT8_CACHE = Form("an int8 cache", _says("kv_cache_bit_width"), Version(1, 27))
+WINDOW_BUFFER = Form("sliding_window_cache", _says("sliding_window_cache"), NEWEST)
 GROUPED = (
     Form(
         "several tokens after a past",
@@ -77,6 +79,8 @@ GROUPED = (
     Form("local_window_size", _says("local_window_size", -1), Version(1, 24), silent=True),
     Form("causal=0", _says("causal", 1), Version(1, 30)),
     QUERY_LENGTHS,
+    INT8_CACHE,
+    WINDOW_BUFFER,
 )
 
 

@@ -1,21 +1,22 @@
 """Rewrites an exported ONNX transformer into a faster one for ONNX Runtime, and checks the result."""
 
 import importlib
-from typing import TYPE_CHECKING
 
 from . import telemetry  # noqa: F401
 from .errors import InputError, NotFusedError, OptimizeError, OptionError, OutputError, VerificationError
-from .options import FusionOptions
 from .version import __version__
 
+TYPE_CHECKING = False  # not typing's: until the command handles Ctrl-C, it imports as little as it can
 if TYPE_CHECKING:
-    from .pipeline.entry import optimize
-    from .pipeline.result import Result
+    from .config import FusionOptions
+    from .deliver.entry import optimize
+    from .deliver.result import Result
 else:
+    # These pull in NumPy and ONNX, which `--help` should not wait for.
+    _HOMES = {"FusionOptions": ".config", "optimize": ".deliver.entry", "Result": ".deliver.result"}
 
     def __getattr__(name: str) -> object:
-        # These pull in NumPy and ONNX, which `--help` should not wait for.
-        if module := {"optimize": ".pipeline.entry", "Result": ".pipeline.result"}.get(name):
+        if module := _HOMES.get(name):
             return getattr(importlib.import_module(module, __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+TYPE_CHECKING = False  # see __init__.py
 if TYPE_CHECKING:
-    from .pipeline.result import Result
+    from .deliver.result import Result
 
 
 class OptimizeError(Exception):
@@ -43,3 +42,7 @@ class NotFusedError(OptimizeError):
     """`require_fused` is set, and the model is not fully optimized."""
 
     exit_status = 4
+
+
+class InternalError(OptimizeError):
+    """A fault of ours, which is its `__cause__`."""

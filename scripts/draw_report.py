@@ -9,14 +9,15 @@ import no_telemetry  # noqa: F401
 import argparse
 import contextlib
 import io
+import json
 import re
 import tempfile
 from pathlib import Path
 
 from rich.console import Console
 
+from optimize_model import optimize
 from optimize_model.cli.display import Display
-from optimize_model.cli.report import attempt
 
 
 def main() -> None:
@@ -26,12 +27,12 @@ def main() -> None:
     parser.add_argument("--svg", type=Path, default=Path(__file__).parents[1] / "docs" / "report.svg")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(args.model.parent):
-        entry = attempt(Path(args.model.name), Path(folder, "fast.onnx"), {"benchmark": args.benchmark})
-    if entry["error"]:
-        raise SystemExit(entry["error"])
+        report = Path(folder, "report.json")
+        optimize(args.model.name, Path(folder, "fast.onnx"), benchmark=args.benchmark, report=report)
+        (entry,) = json.loads(report.read_bytes())["models"]
     console = Console(record=True, width=80, file=io.StringIO())
     console.print(f"$ optimize-model {'--benchmark ' * args.benchmark}{args.model.name} fast.onnx", highlight=False)
-    Display(out=console).model(entry | {"output": "fast.onnx"})
+    Display(out=console).models([entry | {"output": "fast.onnx"}])
     picture = console.export_svg(title="optimize-model")
     # Rich would have the reader's browser fetch a font.
     args.svg.write_text(re.sub(r"@font-face \{.*?\}", "", picture, flags=re.DOTALL), encoding="utf-8")

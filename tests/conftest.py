@@ -3,7 +3,6 @@ import os
 
 import pytest
 
-from optimize_model.cli.report import attempt
 from optimize_model.runtime.session import has_gpu
 
 # A rule that crashes or never settles fails the test, in the commands that a test starts too.
@@ -23,11 +22,3 @@ def pytest_runtest_setup(item):
 def no_gpu(monkeypatch):
     """Makes verification for CUDA take the expansions on a machine with a GPU too."""
     monkeypatch.setattr("optimize_model.runtime.session.has_gpu", lambda: False)
-
-
-@pytest.fixture
-def one_process(monkeypatch):
-    """Optimizes a folder's models in this process, since starting one for each would take most of a test's time."""
-    monkeypatch.setattr(
-        "optimize_model.cli.run.attempt_all", lambda pairs, arguments, _: (attempt(*pair, arguments) for pair in pairs)
-    )

@@ -9,13 +9,14 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from optimize_model.config import Config
 from optimize_model.inputs.sampling import sampled_outputs
 from optimize_model.measure.sameness import Reference
 from optimize_model.models.signature import read_signature
-from optimize_model.options import FusionOptions
-from optimize_model.pipeline.plan import Plan
-from optimize_model.pipeline.rewriting import rewrite_model
-from optimize_model.pipeline.tradeoffs import comparison
+from optimize_model.passes.actions import Actions
+from optimize_model.passes.rewriting import rewrite_model
+from optimize_model.passes.tradeoffs import settled
+from optimize_model.search.verdict import comparison
 from optimize_model.storage import load_model, stage
 from optimize_model.targets import Target
 
@@ -97,16 +98,20 @@ class Optimized:
 def rewritten(source, target="cpu", **options):
     """Optimizes a model or a path without running it. A rule that crashes or does not settle fails the test."""
     model = load_model(source)
-    signature, chosen = read_signature(model), FusionOptions(**options)
+    signature, chosen = read_signature(model), settled(Config(target=target, **options))
     sampler = partial(
         sampled_outputs, signature=signature, restrictions=comparison(chosen).restrictions, target=Target(target)
     )
-    result = rewrite_model(model, signature, chosen, Target(target), plan=Plan(), sampler=sampler)
+    result = rewrite_model(model, Actions(chosen, signature, sampler))
     with stage(result.model, None) as staged:
         proto = staged.to_proto()
     onnx.checker.check_model(proto, full_check=True)
     texts, codes = [note.text for note in result.notes], [note.code for note in result.notes]
-    return Optimized(proto, result.blocks, Counter(step.rule for step in result.steps), texts, codes)
+    return Optimized(proto, result.blocks, Counter(result.rules), texts, codes)
+
+
+def codes(result):
+    return [note.code for note in result.coded_notes]
 
 
 def verify(original, candidate, signature, comparison, target="cpu", **settings):
@@ -116,7 +121,9 @@ def verify(original, candidate, signature, comparison, target="cpu", **settings)
 def verified(source, target="cuda", **options):
     """Optimizes, and checks the result as the command does: for models that the CPU cannot load, or lossy flags."""
     result, signature = rewritten(source, target, **options), read_signature(load_model(source))
-    check = verify(source, result.model, signature, comparison(FusionOptions(**options), Target(target)), target=target)
+    check = verify(
+        source, result.model, signature, comparison(settled(Config(target=target, **options))), target=target
+    )
     assert check.status == "passed", check.reason
     return result
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..options import FusionOptions
+from ..config import FusionOptions
 from ..version import __version__
 from . import drop_in
 from .help import Command
@@ -26,7 +26,7 @@ def _switch(*names: str, help: str) -> Any:
 
 def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from ..pipeline.passes import optional_names
+        from ..passes.table import optional_names
 
         lines = optional_names()
         width = max(map(len, lines))
@@ -63,6 +63,10 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
     metavar="NAME",
     multiple=True,
     help="Turn off a fusion, such as embed-layer-norm, attention, skip-layer-norm or bias-gelu. Takes commas.",
+)
+@click.option("--enable", metavar="NAME", multiple=True, help="Turn on a form that is off by default. Takes commas.")
+@click.option(
+    "--config", metavar="FILE.json", type=path, help="Write the same bytes as the run of this report, with no search."
 )
 @click.option(
     "--list-passes",
@@ -111,7 +115,7 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 @_switch("--dry-run", help="Do everything but write the model. OUTPUT may be left out.")
 @_switch("--external-data", help="Put the weights in a side file, as is done above 2 GB.")
 @click.option("--report", metavar="FILE.json", type=path, help="Write the report as JSON too.")
-@click.option("-j", "--jobs", metavar="N", type=click.IntRange(1), default=1, help="Models of a folder to do at once.")
+@click.option("-j", "--jobs", metavar="N", type=click.IntRange(1), default=1, help="Exports of a folder to do at once.")
 @_switch("-q", "--quiet", help="Print only errors and warnings.")
 @_switch("-v", "--verbose", help="Also print all operators, and how often each rule fired.")
 @click.version_option(__version__, message="optimize-model %(version)s")
@@ -124,9 +128,10 @@ def main(**flags: Any) -> None:
     notices = drop_in.translate(flags)
     if flags["source"] is None or (flags["output"] is None and not flags["dry_run"]):
         raise click.UsageError(f"Missing argument {'INPUT' if flags['source'] is None else 'OUTPUT'}.")
-    flags["disable"] = sorted({name.strip() for names in flags["disable"] for name in names.split(",")} - {""})
+    for kind in ("disable", "enable"):
+        flags[kind] = sorted({name.strip() for names in flags[kind] for name in names.split(",")} - {""})
     options = FusionOptions(**{field.name: flags.pop(field.name) for field in dataclasses.fields(FusionOptions)})
 
-    from .run import run
+    from .run import run_command
 
-    raise SystemExit(run(notices=notices, options=options, **flags))
+    raise SystemExit(run_command(notices=notices, options=options, **flags))

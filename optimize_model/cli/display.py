@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.filesize import decimal
+from rich.status import Status
 from rich.table import Column, Table
 from rich.text import Text
 
-from .report import Entry
+from ..deliver.report import Entry
 
 _BLOCKS_SHOWN = 8
 _OPERATORS_SHOWN = 6
@@ -53,23 +54,38 @@ class Display:
         self._verbose, self._quiet = verbose, quiet
         self._out = out or _Console(quiet=quiet)
         self._err = Console(stderr=True)
+        self._spinner: Status | None = None
 
     @contextlib.contextmanager
     def progress(self) -> Iterator[Callable[[str], object]]:
-        """On a terminal, a spinner with the title of the current step. In a log, a line now and then."""
-        logged = time.monotonic()
+        """On a terminal, a spinner with the title of the current step. In a log, that title every few seconds."""
+        if self._quiet:
+            yield lambda title: None
+        elif self._err.is_interactive:
+            with self._err.status("") as spinner:
+                self._spinner = spinner
+                yield lambda title: spinner.update(self._text(title))
+        else:
+            current, ended = {"title": "starting"}, threading.Event()
 
-        def log(title: str) -> None:
-            nonlocal logged
-            if not self._quiet and time.monotonic() - logged > _LOG_SECONDS:
-                logged = time.monotonic()
-                self._line("progress", title, "dim", self._err)
+            def log() -> None:  # in a thread, since one run of a model may take minutes
+                while not ended.wait(_LOG_SECONDS):
+                    self._line("progress", current["title"], "dim", self._err)
 
-        if self._quiet or not self._err.is_interactive:
-            yield log
-            return
-        with self._err.status("") as spinner:
-            yield lambda title: spinner.update(self._text(title))
+            threading.Thread(target=log, daemon=True).start()
+            try:
+                yield lambda title: current.update(title=title)
+            finally:
+                ended.set()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """The spinner makes way for a report."""
+        if self._spinner:
+            self._spinner.stop()
+        yield
+        if self._spinner:
+            self._spinner.start()
 
     def warning(self, message: str) -> None:
         self._line("warning", message, "yellow", self._err)
@@ -77,24 +93,30 @@ class Display:
     def error(self, message: str) -> None:
         self._line("error", message, "bold red", self._err)
 
-    def model(self, entry: Entry, *, one_of_many: bool = False) -> None:
-        subject = f"{entry['input']}: " if one_of_many else ""
-        if result := entry["result"]:
-            title = f"{entry['input']} ({result['model_type']}, for {result['target']})"
-            self._out.print(self._text(title, "bold"), soft_wrap=True)
-            self._out.print(self._table(result["before"], result["after"]))
-            self._findings(result)
-            if not entry["error"]:
-                outcome = ("written", entry["output"]) if entry["written"] else ("dry run", "nothing written")
-                self._line(outcome[0], f"{outcome[1]} in {result['seconds']:.1f} s", "bold")
-            for warning in result["warnings"]:
-                self.warning(subject + warning)
-            if result["verification"]["status"] == "unverified":
-                self.warning(f"{subject}the result is unverified: {result['verification']['reason']}")
-        if entry["error"]:
-            self.error(("" if entry["input"] in entry["error"] else subject) + entry["error"])
-        if result and one_of_many:
-            self._out.print()
+    def models(self, entries: list[Entry], *, one_of_many: bool = False) -> None:
+        """The models of one deliverable, which share their error."""
+        is_named = one_of_many or len(entries) > 1
+        for entry in entries:
+            if result := entry["result"]:
+                self._model(entry, result, f"{entry['input']}: " if is_named else "")
+                if is_named:
+                    self._out.print()
+        if error := entries[-1]["error"]:
+            is_clear = not one_of_many or any(entry["input"] in error for entry in entries)
+            self.error(error if is_clear else f"{', '.join(entry['input'] for entry in entries)}: {error}")
+
+    def _model(self, entry: Entry, result: dict[str, Any], subject: str) -> None:
+        title = f"{entry['input']} ({result['model_type']}, for {result['target']})"
+        self._out.print(self._text(title, "bold"), soft_wrap=True)
+        self._out.print(self._table(result["before"], result["after"]))
+        self._findings(result)
+        if not entry["error"]:
+            outcome = ("written", entry["output"]) if entry["written"] else ("dry run", "nothing written")
+            self._line(outcome[0], f"{outcome[1]} in {result['seconds']:.1f} s", "bold")
+        for warning in result["warnings"]:
+            self.warning(subject + warning)
+        if result["verification"]["status"] == "unverified":
+            self.warning(f"{subject}the result is unverified: {result['verification']['reason']}")
 
     def summary(self, entries: list[Entry], copied: int) -> None:
         failed = [entry["input"] for entry in entries if entry["error"]]

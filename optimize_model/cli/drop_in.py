@@ -73,7 +73,7 @@ def options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-class Command(click.Command):
+class PrefixCommand(click.Command):
     """Takes their flags by any unique prefix, as argparse does."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -16,7 +16,7 @@ _GROUPS = {
 }
 
 
-class Command(drop_in.Command):
+class Command(drop_in.PrefixCommand):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}
         title = ""

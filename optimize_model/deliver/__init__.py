@@ -1,1 +1,1 @@
-"""Folders of models, and the files beside them."""
+"""Takes a call from its arguments to the files that it writes: a model, a folder, or a GenAI folder."""

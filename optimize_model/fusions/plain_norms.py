@@ -16,9 +16,11 @@ from ..graph.rule import Replacement, RuleSet
 rules = RuleSet()
 
 
-@rules.on("Add")
+@rules.on("Add", required=True)
 def plain_norm(g: Builder, node: ir.Node) -> Replacement | None:
     """A residual that is to stay apart from its norm is a Sum, since the runtime would fuse an Add on loading."""
+    if "skip-layer-norm" in g.program.enabled:
+        return None
     total = node.outputs[0]
     feeds_norm = any(op(reader) == "LayerNormalization" and slot == 0 for reader, slot in total.uses())
     is_residual = not any(map(facts.is_fixed, node.inputs))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
+from ..config import Step
 from ..errors import OptimizeError
 from ..storage import subgraphs
 from .builder import Builder
@@ -20,7 +21,7 @@ from .facts import INFERRED_FROM, UNKNOWN, Fact, fact, set_fact
 from .infer import MALFORMED, infer
 from .infer.fallback import declared_type
 from .nodes import REFUSAL, Refusal, describe, is_used, op, producer, replace_output
-from .program import Program, Step
+from .program import Program
 from .rule import Replacement, Rule
 from .scope import Scope, node_key
 

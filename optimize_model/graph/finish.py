@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ..config import EVERYTHING
 from ..storage import UniqueNames
 from . import opsets
 from .dims import Dim, as_atom
 from .driver import NAME_MARK
 from .facts import array, fact, fact_of_tensor, is_constant, set_fact
 from .nodes import CORE, MICROSOFT, REFUSAL, attribute, describe, op
-from .program import EVERYTHING, Program
+from .program import Program
 
 
 def finish(program: Program) -> ir.Model:

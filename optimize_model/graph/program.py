@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
+from ..config import Step
 from ..notes import Note
 from ..storage import subgraphs
 from . import opsets
@@ -24,16 +25,7 @@ from .sizes import Sizes
 if TYPE_CHECKING:
     from ..targets import Target
 
-
-EVERYTHING = "all"  # what `--disable` takes for all other names
-
-
-@dataclass(frozen=True)
-class Step:
-    """One rewrite that was applied."""
-
-    rule: str
-    node: str
+WHOLE_MODEL = "the whole model"  # the node of a step that a pass takes by editing the graph itself
 
 
 @dataclass(eq=False)
@@ -43,6 +35,7 @@ class Program:
     right_padding: bool = False  # the user promises that each mask is ones followed by zeros
     mask_inputs: frozenset[str] = frozenset()  # inputs that hold only 0 and 1
     disabled: frozenset[str] = frozenset()  # names of rules
+    enabled: frozenset[str] = frozenset()  # names of rules that are off by default
     left_out: frozenset[Step] = frozenset()  # rewrites that proved wrong
     split_names: frozenset[str] = frozenset()  # dimension names that do not mean one size
     step_limit: int | None = None  # optional rewrites stop after this many, so that a faulty one can be found

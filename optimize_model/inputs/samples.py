@@ -26,6 +26,8 @@ class Restrictions:
 
     right_padding_only: bool = False
     length_multiple: int = 1
+    shared_rows: bool = True
+    """Whether one row of a mask, of positions or of token types may serve a whole batch."""
 
 
 def sample_sets(signature: Signature, restrictions: Restrictions, on_gpu: bool = False) -> Iterator[Iterator[Sample]]:

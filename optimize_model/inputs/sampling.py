@@ -37,7 +37,9 @@ def accepted_runs(
                 runs.append((sample, outcome))
                 progress(f"sample {len(runs)} on the original")
         if runs:
-            shared = session.replay(with_shared_rows(signature, [sample for sample, _ in runs]))
+            shared = session.replay(
+                with_shared_rows(signature, [sample for sample, _ in runs if restrictions.shared_rows])
+            )
             return runs + [(sample, outcome) for sample, outcome in shared if not isinstance(outcome, Refused)], ""
     if not refusals:
         return [], "the declared inputs are too large to generate; pass --sample-inputs"

@@ -18,6 +18,7 @@ from ..inputs.sampling import accepted_runs
 from ..inputs.scenarios import Scenario, fit
 from ..inputs.user_inputs import read_arrays, run_user_sample
 from ..models.signature import Role, Signature
+from ..notes import Note, warning
 from ..runtime.feeds import Feeds, Sample
 from ..runtime.noise import fix_noise
 from ..runtime.process import Refused, RuntimeMissing
@@ -64,18 +65,20 @@ class Timing:
     after_by_operator: dict[str, float]
     """The share of the time that each type of operator takes, largest first."""
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Note]:
         low, high = self.ratio_quartiles
         if self.ratio < _SLOWER and high < 1:
-            return [
+            text = (
                 f"the result is slower here ({self.ratio:.2f}x); keep the original for this workload, "
                 "or --disable the fusion whose operator takes longer than before"
-            ]
+            )
+            return [warning("slower", text)]
         if high - low > _NOISY * self.ratio or not low <= self.ratio <= high:
-            return [
+            text = (
                 f"the machine is too noisy for an exact speedup (half of the rounds gave {low:.2f}x to {high:.2f}x); "
                 "time it again when the machine is idle, or with fewer --threads"
-            ]
+            )
+            return [warning("timing-noisy", text)]
         return []
 
 
@@ -88,7 +91,7 @@ class Stopwatch:
     """Times models on one sample: the user's inputs, or a typical one that the first model loaded accepts."""
 
     def __init__(self, signature: Signature, target: Target, user_inputs: Path | None, workload: Workload) -> None:
-        self._signature, self._target, self._user_inputs, self._workload = signature, target, user_inputs, workload
+        self.signature, self._target, self._user_inputs, self._workload = signature, target, user_inputs, workload
         self.threads = workload.threads or _cores()
         self.sample: Sample | None = None
 
@@ -98,11 +101,11 @@ class Stopwatch:
                 raise NotTimed(
                     "timing a model for CUDA needs a GPU; run this with optimize-model[gpu] where there is one"
                 )
-            edits = [fix_noise] if self._signature.random else []  # noise can decide how much work there is
+            edits = [fix_noise] if self.signature.random else []  # noise can decide how much work there is
             session = Session(model, self._target, edits, threads=self.threads)
             if self.sample is None and self._user_inputs:
                 self.sample, _ = run_user_sample(self._user_inputs, read_arrays(self._user_inputs), session)
-            self.sample = self.sample or _typical_sample(session, self._signature, self._workload)
+            self.sample = self.sample or _typical_sample(session, self.signature, self._workload)
             feeds = session.cast(self.sample.feeds)
             for _ in range(_WARM_UP_RUNS):
                 session.run(feeds)
@@ -141,16 +144,12 @@ def _explaining_obstacles() -> Iterator[None]:
 
 
 def benchmark(
+    stopwatch: Stopwatch,
     original: Path | onnx.ModelProto,
     optimized: Path | onnx.ModelProto,
-    signature: Signature,
-    target: Target,
-    user_inputs: Path | None = None,
-    workload: Workload | None = None,
     progress: Callable[[str], object] = lambda detail: None,
 ) -> Timing:
-    """On the user's inputs, or on a typical sample. Both models are in memory at once."""
-    stopwatch = Stopwatch(signature, target, user_inputs, workload or Workload())
+    """Both models are in memory at once."""
     first, second = stopwatch.load(original), stopwatch.load(optimized)
     times = []
     for pair in stopwatch.rounds(first, second, _SECONDS):
@@ -162,7 +161,7 @@ def benchmark(
     before, after = map(statistics.median, zip(*times))
     low, _, high = statistics.quantiles(b / a for b, a in times)
     assert stopwatch.sample is not None
-    label = stopwatch.sample.label + _padding_in(stopwatch.sample.feeds, signature)
+    label = stopwatch.sample.label + _padding_in(stopwatch.sample.feeds, stopwatch.signature)
     return Timing(before, after, before / after, label, stopwatch.threads, len(times), (low, high), *shares)
 
 

@@ -60,6 +60,12 @@ class Part:
     source: Source
     duty: Duty = Duty.MODEL
 
+    @property
+    def path(self) -> Path:
+        """Of a graph that was found in a folder."""
+        assert isinstance(self.source, Path)
+        return self.source
+
     @cached_property
     def signature(self) -> Signature:
         return read_signature(load_model(self.source))

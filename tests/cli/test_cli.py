@@ -134,8 +134,8 @@ def test_names_from_a_model_stay_text(tmp_path):
 
 
 def test_a_fault_of_ours_is_one_line(tmp_path, source, monkeypatch):
-    monkeypatch.setattr("optimize_model.pipeline.job.rewrite_model", lambda *arguments, **keywords: {}["key"])
-    assert "internal error at pipeline/job.py" in refusal(call(source, tmp_path / "out.onnx"), 1)
+    monkeypatch.setattr("optimize_model.search.candidate.rewrite_model", lambda *arguments, **keywords: {}["key"])
+    assert "internal error at search/candidate.py" in refusal(call(source, tmp_path / "out.onnx"), 1)
     assert listing(tmp_path) == ["in.onnx"]
 
 

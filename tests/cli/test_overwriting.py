@@ -49,6 +49,6 @@ def test_a_side_file_takes_another_name_than_the_samples(export):
     assert samples.read_bytes() == before and onnx.load("out.onnx").graph.initializer
 
 
-def test_a_model_and_a_report_may_replace_themselves(export, one_process):
+def test_a_model_and_a_report_may_replace_themselves(export):
     assert call("e/m.onnx", "e/m.onnx").exit_code == 0
     assert [call("e/e", "--dry-run", "--report", "e/e/report.json").exit_code for _ in range(2)] == [0, 0]

@@ -154,6 +154,14 @@ def test_an_existing_folder_keeps_its_other_files(source):
     assert (written(source) / "notes.bin").read_text() == "mine"
 
 
+def test_a_used_folder_keeps_no_stale_file_of_ours(source):
+    (source / "chat_template.jinja").write_text("old")
+    folder = written(source, "--external-data")
+    (source / "chat_template.jinja").unlink()
+    optimize(source, folder, options=FusionOptions(genai=True), verify=False)
+    assert [path.name for path in sorted(folder.glob("[!.]*"))] == ["config.json", "genai_config.json", "model.onnx"]
+
+
 def _write(name, text):
     return lambda source: (source / name).write_text(text)
 

@@ -30,7 +30,7 @@ from pages import ROOT, blocks, each_page
 
 import optimize_model
 from optimize_model.cli import main
-from optimize_model.pipeline.passes import optional_names
+from optimize_model.passes.table import optional_names
 
 BERT = ROOT / "examples/bert-tiny.onnx"
 STAND_INS = {
@@ -131,7 +131,7 @@ class Reader:
 
 
 @pytest.fixture
-def reader(tmp_path, monkeypatch, one_process):
+def reader(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("optimize_model.measure.timing._SECONDS", 0)  # the fewest rounds
     return Reader()

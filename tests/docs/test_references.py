@@ -8,7 +8,7 @@ from pages import ROOT, anchors, each_page, links, prose
 
 from optimize_model import FusionOptions, optimize
 from optimize_model.cli import main
-from optimize_model.pipeline.passes import optional_names
+from optimize_model.passes.table import optional_names
 
 FLAGS = {flag: option for option in main.params for flag in option.opts if flag.startswith("-")}
 

@@ -9,7 +9,7 @@ from optimize_model import optimize
 from optimize_model.graph.rule import RuleSet
 from optimize_model.measure.sameness import Comparison
 from optimize_model.models.signature import read_signature
-from optimize_model.pipeline import passes
+from optimize_model.passes import table
 from optimize_model.storage import load_model
 
 # A norm that is fused, a phase that magnifies its rounding, and more work after that.
@@ -29,7 +29,7 @@ def test_chaos_hides_no_wrong_rewrite(operator, monkeypatch):
     rules.on(operator, "LayerNormalization" if operator == "Mul" else "Relu", name="wrong")(
         lambda g, node: g.Abs(node.inputs[0])
     )
-    monkeypatch.setattr(passes, "SAVINGS", rules)
+    monkeypatch.setattr(table, "SAVINGS", rules)
     result = optimize(graph("float[B,S,16] x", CHAOTIC))
     assert "Abs" not in result.after.operators and "the rewrite wrong" in result.warnings[0]
 

@@ -6,7 +6,7 @@ from command import call, refusal, reported, small
 from harness import BERT, EXPORTS
 
 from optimize_model import optimize
-from optimize_model.measure.timing import NotTimed, benchmark
+from optimize_model.measure.timing import NotTimed, Stopwatch, Workload, benchmark
 from optimize_model.models.signature import read_signature
 from optimize_model.runtime import session as runtime
 from optimize_model.storage import load_model
@@ -23,7 +23,7 @@ def test_the_benchmark_alternates_and_takes_medians(monkeypatch):
         return 6.0 if session is order[0] else 2.0
 
     monkeypatch.setattr(runtime.Session, "milliseconds", clock)
-    timing = benchmark(GPT2, GPT2, read_signature(load_model(GPT2)), CPU)
+    timing = benchmark(Stopwatch(read_signature(load_model(GPT2)), CPU, None, Workload()), GPT2, GPT2)
     assert (timing.before_ms, timing.after_ms, timing.ratio) == (6, 2, 3)
     assert timing.workload.startswith("batch 1, length 1, past ")
     assert [session is order[0] for session in order[:4]] == [True, False, False, True]
@@ -32,10 +32,10 @@ def test_the_benchmark_alternates_and_takes_medians(monkeypatch):
 def test_the_benchmark_says_why_it_cannot_run(monkeypatch):
     signature = read_signature(load_model(BERT))
     with pytest.raises(NotTimed):
-        benchmark(BERT, small(), signature, CPU)
+        benchmark(Stopwatch(signature, CPU, None, Workload()), BERT, small())
     monkeypatch.setattr("optimize_model.measure.timing.has_gpu", lambda: False)
     with pytest.raises(NotTimed, match="a GPU"):
-        benchmark(BERT, BERT, signature, Target("cuda"))
+        benchmark(Stopwatch(signature, Target("cuda"), None, Workload()), BERT, BERT)
 
 
 @pytest.mark.parametrize(

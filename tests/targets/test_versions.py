@@ -108,8 +108,8 @@ def test_the_report_and_the_metadata_name_the_oldest_runtime(tmp_path):
 
 
 def test_the_installed_runtime_is_the_default_and_cannot_verify_for_a_later_one(monkeypatch):
-    for module in ("entry", "attempts"):
-        monkeypatch.setattr(f"optimize_model.pipeline.{module}.installed_version", lambda: Version(1, 20))
+    for module in ("deliver.call", "deliver.result", "search.verdict"):
+        monkeypatch.setattr(f"optimize_model.{module}.installed_version", lambda: Version(1, 20))
     assert optimize(LLAMA).runtime.written_for == "1.20"
     later = optimize(LLAMA, runtime="1.32").verification
     assert later.status == "unverified" and "1.20 is installed" in later.reason

@@ -9,11 +9,11 @@ from ...errors import OptionError
 from ...models.decoders import EXPORT_AGAIN, cannot_run
 from ...models.signature import Kind, Role, Signature, read_signature
 from ...storage import load_model
-from .. import folders
+from ..folders import Folder
 
 
 @dataclass(frozen=True)
-class Export:
+class Graphs:
     home: Path
     """The folder of config.json and the tokenizer."""
     decoder: Path
@@ -27,10 +27,10 @@ class Export:
         return [path for path in (self.decoder, self.encoder, self.first_step) if path]
 
 
-def find(source: Path, output: Path | None) -> Export:
+def find(source: Path, output: Path | None) -> Graphs:
     """`source` is the folder, or the decoder in it. Raises InputError or OptionError."""
     folder = source if source.is_dir() else source.parent
-    decoders = _Models([folder / name for name in folders.contents(folder, output)[0]] if source.is_dir() else [source])
+    decoders = _Models(Folder(folder, output).models if source.is_dir() else [source])
     decoder = decoders.one("decoder with a KV cache", Role.PAST)
     if decoder is None:
         raise cannot_run(f"{str(source)!r} holds no decoder with a KV cache; {EXPORT_AGAIN}")
@@ -38,7 +38,7 @@ def find(source: Path, output: Path | None) -> Export:
     places = [decoder.parent, folder if source.is_dir() else folder.absolute().parent]
     home = next((place for place in places if (place / "config.json").exists()), folder)
     if not decoders.signatures[decoder].with_role(Role.CROSS_PAST, Role.CONTEXT):
-        return Export(home, decoder)
+        return Graphs(home, decoder)
     beside = decoders if source.is_dir() else _Models(sorted(folder.glob("*.onnx")))
     encoder, first_step = beside.one("audio encoder", Role.AUDIO), beside.one("first decoder step", Role.CONTEXT)
     if encoder is None or first_step is None:
@@ -46,7 +46,7 @@ def find(source: Path, output: Path | None) -> Export:
             "of the encoder-decoders, GenAI runs only Whisper, which needs the audio encoder and both decoders of "
             "`optimum-cli export onnx --task automatic-speech-recognition-with-past`"
         )
-    return Export(home, decoder, encoder, first_step)
+    return Graphs(home, decoder, encoder, first_step)
 
 
 class _Models:

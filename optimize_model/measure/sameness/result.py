@@ -18,6 +18,7 @@ class Comparison:
     last_token_logits: bool = False
     """A per-token output that shrank to one position is compared with the original's last position."""
     length_multiple: int = 1
+    shared_rows: bool = True
     axes_renamed: bool = False
     on_average: bool = False
     """The tolerance bounds each output's root mean square error over all samples, and not its largest one."""
@@ -30,7 +31,7 @@ class Comparison:
 
     @property
     def restrictions(self) -> Restrictions:
-        return Restrictions(self.right_padding_only, self.length_multiple)
+        return Restrictions(self.right_padding_only, self.length_multiple, self.shared_rows)
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,13 @@ from .replaceable import need_replaceable
 
 rules = RuleSet()
 
-KEEP_1D = "plain-conv-1d"  # the rewrite runs only where this is disabled
 _BLOCK = 16  # channels
 _MIN_OUTPUTS = 192
 
 
 @rules.on("Conv")
 def lift_conv(g: Builder, node: ir.Node) -> Replacement | None:
-    """With `--disable plain-conv-1d`, wide 1-D convolutions run as 2-D ones."""
+    """Wide 1-D convolutions run as 2-D ones of a single row."""
     signal, weight = operands(node)[:2]
     if not facts.is_constant(weight) or facts.rank(weight) != 3:
         return None

@@ -19,7 +19,6 @@ from ...graph.rule import Replacement, RuleSet
 
 rules = RuleSet()
 
-KEEP_MATMUL = "plain-matmul"  # disabling it opens the rewrite to every model
 _BLOCK = 16  # channels
 _MIN_WIDTH = 256
 
@@ -34,7 +33,7 @@ def linear_as_conv(g: Builder, node: ir.Node) -> Replacement | None:
     if op(node) == "MatMul" and reader and op(reader) == "Add" and read_projection(reader.outputs[0]):
         return None  # it is rewritten together with its bias
     *rows, inputs = facts.shape(layer.x)
-    need(KEEP_MATMUL in g.program.disabled or (rows and follows_signal(g, rows[-1])), "its rows may be tokens")
+    need("linear-as-conv" in g.program.enabled or (rows and follows_signal(g, rows[-1])), "its rows may be tokens")
     need(facts.dtype(result) == ir.DataType.FLOAT, "the blocked layout is for float32")
     need(facts.is_constant(layer.weight), "the weight is no constant")
     need(op(node) == "Gemm" or is_private(layer.weight), "the weight is shared")

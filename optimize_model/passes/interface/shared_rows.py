@@ -16,7 +16,7 @@ from ...graph.dims import Dim, atoms_of
 from ...graph.driver import rewrite
 from ...graph.nodes import op, operands
 from ...graph.ops import BROADCASTING, REDUCTIONS
-from ...graph.program import Program
+from ...graph.program import WHOLE_MODEL, Program
 from ...targets.operators import OPERATORS
 
 _MOST_VALUES = 256
@@ -25,7 +25,7 @@ _MOST_VALUES = 256
 def keep_shared_rows(program: Program, main_name: str, names: list[str]) -> None:
     inputs = {value.name: value for value in program.graph.inputs}
     main, dims = inputs[main_name], facts.fact(inputs[main_name]).shape
-    if not dims or isinstance(dims[0], int) or not program.steps:
+    if not dims or isinstance(dims[0], int) or all(step.node == WHOLE_MODEL for step in program.steps):
         return
     sharing = [inputs[name] for name in names if (facts.fact(inputs[name]).shape or (None,))[0] == dims[0]]
     needy = {

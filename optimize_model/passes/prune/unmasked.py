@@ -12,13 +12,12 @@ from ...graph.scope import Scope
 
 rules = RuleSet()
 
-KEEP_MASK = "always-mask"  # the rewrite runs only where this is disabled
 _MASK = 4
 
 
 @rules.on("ms.MultiHeadAttention")
 def skip_full_mask(g: Builder, node: ir.Node) -> Replacement | None:
-    """With `--disable always-mask`, attention takes its flash path whenever the batch has no padding."""
+    """Attention takes its flash path whenever the batch has no padding."""
     if (mask := optional(node, _MASK)) is None or node.graph is not g.program.graph:
         return None
     need(len(node.inputs) == _MASK + 1 and only_first_output_used(node), "it has a bias or a KV cache")

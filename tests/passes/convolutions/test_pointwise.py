@@ -3,7 +3,7 @@ import pytest
 from harness import model_of, optimized, rewritten
 
 SIZES = ({"B": 1, "S": 2}, {"B": 3, "S": 7})
-EVERYWHERE = {"disable": ["plain-matmul"]}
+EVERYWHERE = {"enable": ["linear-as-conv"]}
 FEED_FORWARD = "h = MatMul(x, up) i = Add(h, b) a = Relu(i) y = MatMul(a, down)"
 
 

@@ -129,7 +129,7 @@ def wide(settings="pads=[1,0]", w=(192, 16, 3), channels=16):
     "settings", ["pads=[1,0], kernel_shape=[3]", "strides=[2], dilations=[3]", 'auto_pad="SAME_LOWER", strides=[2]']
 )
 def test_a_wide_convolution_is_lifted_on_request(settings):
-    assert optimized(wide(settings), sizes=LENGTHS[1:4], disable=["plain-conv-1d"]).rules["lift-conv"] == 1
+    assert optimized(wide(settings), sizes=LENGTHS[1:4], enable=["lift-conv"]).rules["lift-conv"] == 1
     assert "lift-conv" not in rewritten(wide(settings)).rules
 
 
@@ -139,4 +139,4 @@ def test_a_wide_convolution_is_lifted_on_request(settings):
     ids=["one tap", "narrow", "partial block", "grouped"],
 )
 def test_other_convolutions_are_not_lifted(model):
-    assert "lift-conv" not in rewritten(model, disable=["plain-conv-1d"]).rules
+    assert "lift-conv" not in rewritten(model, enable=["lift-conv"]).rules

@@ -3,7 +3,7 @@ import onnx
 import pytest
 from harness import BERT, assert_same, feeds_for, model_of, rewritten
 
-BRANCHING = {"disable": ["pack-projections", "always-mask"]}
+BRANCHING = {"disable": ["pack-projections"], "enable": ["skip-full-mask"]}
 
 
 def test_padded_and_full_batches_give_the_same():

@@ -5,8 +5,8 @@ from harness import EXPORTS, SIZES, feeds_for, model_of, optimized, rewritten, s
 
 from optimize_model import FusionOptions, VerificationError, optimize
 from optimize_model.graph.rule import RuleSet
+from optimize_model.passes import table
 from optimize_model.passes.quantize import rounding
-from optimize_model.pipeline import passes
 
 INT8 = FusionOptions(quantize="int8")
 NOISE = 0.04  # of a few 8-bit products, relative to the largest result
@@ -278,7 +278,7 @@ def test_a_model_that_int8_ruins_is_not_written(tmp_path):
 def test_int8_does_not_hide_a_faulty_rewrite(monkeypatch):
     faulty = RuleSet()
     faulty.on("Tanh", name="faulty")(lambda g, node: g.Softsign(g.Mul(node.inputs[0], g.scalar(2, node.inputs[0]))))
-    monkeypatch.setattr(passes, "SAVINGS", faulty)
+    monkeypatch.setattr(table, "SAVINGS", faulty)
     with pytest.raises(VerificationError, match="the first rewrite that breaks it is faulty"):
         optimize(graph("h = MatMul(x, w) y = Tanh(h)", w=(40, 24)), options=INT8, strict=True)
 
@@ -287,5 +287,5 @@ def test_norms_beside_integer_products_stay_plain_on_the_cpu_only():
     body = "p = MatMul(x, w) s = Add(p, x) y = LayerNormalization(s, gain)"
     model = graph(body, outputs="float[B,S,40] y", w=(40, 40), gain=(40,))
     assert {"Sum", "LayerNormalization"} <= set(quantized(model).ops)
-    for others in ({"target": "cuda"}, {"disable": ["plain-norm"]}):
+    for others in ({"target": "cuda"}, {"enable": ["skip-layer-norm"]}):
         assert "SkipLayerNormalization" in quantized(model, **others).ops

@@ -1,0 +1,77 @@
+"""Carries out a call, on a file, a folder or a GenAI folder, and writes its report."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..errors import OptionError
+from ..models.export import Export
+from ..progress import Progress
+from ..storage import check_writable, is_among, make_folder, write_atomically
+from . import folders, genai
+from .call import Call
+from .deliverable import Deliverable, make
+from .report import Report, is_report
+from .result import Outcome
+from .workers import make_all
+
+Listener = Callable[[list[Outcome]], object]
+
+
+def run(call: Call, progress: Progress, finished: Listener = lambda outcomes: None) -> Report:
+    """`finished` hears of each deliverable as it is done. Raises OptimizeError only if no model could be begun."""
+    started, report = time.perf_counter(), Report(call.options)
+    if call.writes_genai_folder:
+        with genai.drafted(call) as draft:
+            _check_report(call, [*draft.files_read, *draft.files_written], [])
+            report.outcomes = make(draft, call, progress)
+        finished(report.outcomes)
+    elif call.is_folder:
+        _run_folder(call, report, progress, finished)
+    else:
+        export = Export.of(call.source)
+        models = [path for path in (call.source, call.output) if isinstance(path, Path)]
+        _check_report(call, [], models)
+        report.outcomes = make(Deliverable([export], {export.parts[0]: call.output}), call, progress)
+        finished(report.outcomes)
+    report.seconds = time.perf_counter() - started
+    if call.report:
+        write_atomically(call.report, report.to_json())
+    return report
+
+
+def _run_folder(call: Call, report: Report, progress: Progress, finished: Listener) -> None:
+    assert isinstance(call.source, Path)
+    folder = folders.Folder(call.source, call.output)
+    if call.request.sample_inputs and len(folder.models) > 1:
+        raise OptionError("--sample-inputs suits one model, and the folder has several; optimize them singly")
+    writes = call.output is not None and not call.dry_run
+    if writes:
+        folder.refuse_to_overwrite(call.files_given)
+        make_folder(folder.placed(call.source))
+    _check_report(call, folder.with_copies(folder.others), folder.with_copies(folder.models))
+    for model in folder.models if writes else ():
+        make_folder(folder.placed(model).parent)
+    report.notes = folder.notes
+    with contextlib.closing(make_all(folder.deliverables(), call, progress)) as made:
+        for outcomes in made:
+            report.outcomes += outcomes
+            finished(outcomes)
+    report.outcomes.sort(key=lambda outcome: outcome.input)
+    if writes:
+        report.copied, report.errors = folder.complete(report.outcomes)
+
+
+def _check_report(call: Call, files: list[Path], models: list[Path]) -> None:
+    """It must not replace a file that is read or written, unless that is an earlier report."""
+    if (report := call.report) is None:
+        return
+    sides = [path.with_name(path.name + ending) for path in models for ending in ("_data", ".data") if path.name]
+    needed = [*files, *models, *sides, *folders.weights_of(models), *call.files_given]
+    if report.suffix.lower() == ".onnx" or (is_among(report, needed) and not is_report(report)):
+        raise OptionError(f"--report would overwrite {str(report)!r}; give it a .json file of its own")
+    if report.parent.exists() or not is_among(report.parent, {path.parent for path in files}):
+        check_writable(report)

@@ -1,0 +1,129 @@
+"""What each option gives up and what it assumes. The report and verification read it from the settled Config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ..config import EVERYTHING, Config
+from ..errors import OptionError
+from ..graph.opsets import OLDEST
+from ..targets import Target
+from .table import OPT_IN, optional_names
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    line: str
+    """For the report."""
+    passes: tuple[str, ...] = ()
+    """The names without any of which the option does nothing."""
+    tolerance: float | None = None
+    """The error that verification then accepts."""
+    assumes: Mapping[str, str] = field(default_factory=dict)
+    """By subject. Two options contradict each other if they assume different things of one subject."""
+
+
+TRADEOFFS = {
+    "float16": Tradeoff("computes in half precision", ("float16",), 0.03),
+    "float16_io": Tradeoff("float inputs and outputs are float16", ("float16",), 0.03),
+    "quantize": Tradeoff("matrix products use 8-bit integers", ("quantize",), 0.5),
+    "qordered": Tradeoff(
+        "MatMuls use 8-bit integers, and lengths must be multiples of 16",
+        ("qordered",),
+        0.25,
+        {"lengths": "lengths that are multiples of 16"},
+    ),
+    "gelu_approximation": Tradeoff("GELU is approximated with tanh", ("gelu-approximation",), 5e-3),
+    "remove_padding": Tradeoff(
+        "outputs at padding positions are zeros", ("padding",), assumes={"rows": "rows that are packed into one"}
+    ),
+    "assume_right_padding": Tradeoff(
+        "every mask must be ones followed by zeros", assumes={"padding": "padding on the right"}
+    ),
+    "last_token_logits": Tradeoff(
+        "a decoder's logits cover the last position only",
+        ("last-token-logits",),
+        assumes={"padding": "padding on the left (--genai gives the last real token of a row padded on the right)"},
+    ),
+    "input_int32": Tradeoff("int64 inputs are int32", ("input-int32",)),
+    "dynamic_axes": Tradeoff(
+        "batch and sequence axes are symbolic, and the same in all inputs",
+        ("dynamic-axes",),
+        assumes={"axes": "its own names for the axes"},
+    ),
+    "gemm_fast_gelu": Tradeoff("GemmFastGelu has no kernel on the CPU or on CUDA", ("gemm-fast-gelu",)),
+    "genai": Tradeoff(
+        "pad prompts on the right; the logits are those of each row's last real token",
+        assumes={"lengths": "any length", "rows": "a KV buffer for each row", "axes": "the axes that GenAI feeds"},
+    ),
+}
+SHARED_ROWS = "shared-rows"
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def settled(config: Config) -> Config:
+    """With what its options imply, and without those whose pass is disabled. Raises OptionError."""
+    _check_values(config)
+    config = replace(config, float16=config.float16 or config.float16_io)
+    if config.genai:  # GenAI's masks replace the promises about padding
+        config = replace(config, float16_io=config.float16, assume_right_padding=False, last_token_logits=False)
+    idle = [name for name, tradeoff in TRADEOFFS.items() if any(is_disabled(config, own) for own in tradeoff.passes)]
+    config = replace(config, **{name: getattr(Config, name) for name in idle})
+    assumed: dict[str, tuple[str, str]] = {}
+    for name, tradeoff in taken(config).items():
+        for subject, need in tradeoff.assumes.items():
+            other, other_need = assumed.setdefault(subject, (name, need))
+            if other_need != need:
+                raise OptionError(
+                    f"{flag(name)} does not go with {flag(other)}: it needs {need}, and not {other_need}; leave one out"
+                )
+    return config
+
+
+def _check_values(config: Config) -> None:
+    if unknown := sorted(set(config.disable) - set(optional_names())):
+        raise OptionError(f"no rule is called {unknown[0]!r}; --list-passes shows the names that --disable takes")
+    if unknown := sorted(set(config.enable) - set(OPT_IN)):
+        raise OptionError(f"cannot enable {unknown[0]!r}; only {', '.join(OPT_IN)} are off by default")
+    if both := sorted(set(config.enable) & set(config.disable)):
+        raise OptionError(f"{both[0]} is both enabled and disabled; leave one out")
+    if config.quantize not in (None, "int8", "int4"):
+        raise OptionError(f"cannot quantize to {config.quantize!r}; give int8 or int4")
+    if config.opset is not None and config.opset < OLDEST:
+        raise OptionError(f"--opset must be {OLDEST} or more")
+    if config.context_length is not None and (config.context_length < 2 or not config.genai):
+        raise OptionError("--context-length must be 2 or more" if config.genai else "--context-length needs --genai")
+    if config.external_data not in (False, True, ".data"):
+        raise OptionError(f"external_data is true, false or '.data', and not {config.external_data!r}")
+
+
+def is_disabled(config: Config, name: str) -> bool:
+    return name in config.disable or EVERYTHING in config.disable
+
+
+def taken(config: Config) -> dict[str, Tradeoff]:
+    return {name: tradeoff for name, tradeoff in TRADEOFFS.items() if getattr(config, name)}
+
+
+def tolerance(config: Config) -> float | None:
+    """None if no option is lossy."""
+    return max(filter(None, (tradeoff.tolerance for tradeoff in taken(config).values())), default=None)
+
+
+def exact(config: Config) -> Config:
+    """The same rewrites in full precision."""
+    return replace(config, quantize=None, float16=False, float16_io=False, calibrated=False, level=None)
+
+
+def chosen(config: Config) -> dict[str, str]:
+    """The flags that weaken the promise, and how."""
+    lines = {flag(name): tradeoff.line for name, tradeoff in taken(config).items()}
+    if config.quantize == "int4":
+        lines["--quantize"] = "matrix products use 4-bit and 8-bit integers"
+    if config.assume_right_padding and Target(config.target).on_gpu:
+        lines["--assume-right-padding"] += ", and outputs at padding positions may differ"
+    if SHARED_ROWS in config.disable:
+        lines[f"--disable {SHARED_ROWS}"] = "masks, positions and token types need a row for each row of the batch"
+    return lines

@@ -1,1 +1,0 @@
-"""One model from input to output: the order of passes, the loop of attempts, and the result."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -29,13 +29,13 @@ _RECURRENT_CHUNK = 64  # tokens; a recurrence is exported as one chunk, and take
 class LoadedGraph:
     session: Session
     signature: Signature
-    watch: Callable[[Feeds], object] = lambda feeds: None
+    last_feeds: Feeds = field(default_factory=dict)
     milliseconds: float = 0.0
     """Spent in all runs so far, without passing tensors between the processes."""
 
     def run(self, feeds: Feeds, hold: Collection[str] = ()) -> Outputs:
         """Raises Refused."""
-        self.watch(feeds)
+        self.last_feeds = feeds
         outputs, milliseconds = self.session.step(self.session.cast(feeds), hold)
         self.milliseconds += milliseconds
         return outputs

@@ -56,6 +56,9 @@ class LoadedExport:
         routes = routes_of(self._export)
         return [route for route in routes if not self._files.keys().isdisjoint(route)] or routes[:1]
 
+    def route_with(self, part: Part) -> Route:
+        return next(route for route in routes_of(self._export) if part in route)
+
     def graph(self, part: Part) -> LoadedGraph:
         if part not in self._graphs:
             source, signature = self._files.get(part, part.source), part.signature

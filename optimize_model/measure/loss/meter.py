@@ -1,0 +1,175 @@
+"""One export's job on real inputs: what each graph is fed in it, what other files lose in it, and how long it takes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from ...errors import InputError
+from ...inputs.data import graph_samples
+from ...inputs.data.cases import Case, Cases, Origin
+from ...inputs.data.reading import Data
+from ...inputs.data.splits import Batch, Report, Split, Splits
+from ...models.export import Duty, Export, Part
+from ...runtime.feeds import Feeds, Sample
+from ...runtime.loaded_export import Files, LoadedExport
+from ...runtime.process import OutOfMemory, Refused, RuntimeMissing
+from ...targets import CPU, Target
+from .choosing import GraphDistance, tasks_of
+from .measurement import Measurement
+from .metric import Metric
+from .scoring import Scorer
+from .tasks import Numbers
+
+_STAND_INS = {"own-text": "text that the original wrote", "built-in": "the built-in, model-written sentences"}
+_PADDED_BATCHES, _TYPICAL_CASES = 4, 8
+
+
+class Meter:
+    """Everything is computed when it is first needed, and once. The original is in memory only meanwhile."""
+
+    def __init__(
+        self,
+        export: Export,
+        data: Data | None = None,
+        target: Target = CPU,
+        *,
+        metric: Metric | None = None,
+        field: str | None = None,
+        label: str | None = None,
+        longest: int | None = None,
+        progress: Report = lambda detail: None,
+    ) -> None:
+        """`longest` is the most tokens that the shipped decoder takes, if that is fewer than the original does."""
+        self._export, self._target, self._metric, self._progress = export, target, metric, progress
+        self._read = lambda: Cases(export, data, field, label, longest)
+        self.has_data = data is not None
+        self._scorers: dict[Split, Scorer] = {}
+        self._samples: dict[Part, list[Sample]] = {}
+        self._replied: list[Case] = []
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why there are no real inputs. With data of the user's, that is an InputError."""
+        try:
+            with self._original() as original:
+                self._splits = splits = Splits(self._read(), original, self._progress)
+                if not self.has_data:  # Stand-ins that the original rejects are no fault of the user's.
+                    first = splits.unwritten("calibration")[0]
+                    text = tuple(token or 0 for token in first.prompt)
+                    graph_samples.do_job(splits, splits.joined([Case(first.where, first.feeds, text, text)]), original)
+        except InputError as error:
+            if self.has_data:
+                raise
+            return str(error)
+        return None
+
+    @property
+    def splits(self) -> Splits:
+        if self.obstacle:
+            raise InputError(self.obstacle)
+        return self._splits
+
+    @property
+    def origin(self) -> Origin | None:
+        return None if self.obstacle else self.splits.source.origin
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """The graphs that the job runs. Nothing is known of any other."""
+        return () if self.obstacle else self.splits.use.parts
+
+    def describe(self) -> str:
+        source = self.splits.source
+        return _STAND_INS.get(source.origin) or source.examples.describe()
+
+    def has(self, split: Split) -> bool:
+        return not self.obstacle and self.splits.has(split)
+
+    def samples(self, part: Part) -> list[Sample]:
+        """What the graph is fed on the calibration split, without padding."""
+        if part not in self._samples:
+            with self._original() as original:
+                cases = self.splits.unwritten("calibration")
+                if part.duty is not Duty.ENCODER:
+                    cases = self.splits.cases("calibration", original, self._progress)
+                self._samples[part] = graph_samples.samples_of(part, self.splits, cases, original)
+        return self._samples[part]
+
+    def padded(self, part: Part) -> list[Sample]:
+        """A few batches of the same, where the graph is given padding."""
+        splits = self.splits
+        if part is not splits.use.reader or (splits.use.writes and part.duty is not Duty.ENCODER):
+            return []
+        batches = [batch for batch in splits.batches(splits.unwritten("calibration")) if batch.cases[1:]]
+        return [Sample(batch.where, batch.feeds, from_user=True) for batch in batches[:_PADDED_BATCHES]]
+
+    def probes(self, part: Part) -> list[Sample]:
+        return graph_samples.probes_of(part.signature, self.samples(part))
+
+    def distance(self, part: Part) -> GraphDistance:
+        feeds, settings = self.probes(part)[0].feeds, self._export.settings
+        with self._original() as original:
+            outputs = original.graph(part).run(feeds)
+        if self.splits.use.writes and part.duty is Duty.ENCODER:  # A decoder reads every token's state.
+            return GraphDistance([Numbers(part.signature, next(iter(outputs)), settings)])
+        if not (tasks := [task for task in tasks_of(part.signature, outputs, settings) if task.negligible]):
+            raise InputError("this model has no float output to calibrate by; give --sample-inputs, not --data")
+        return GraphDistance(tasks[:1] if self.splits.use.start else tasks)
+
+    def loss(self, files: Files, split: Split = "held-out") -> Measurement:
+        """Of the worst route through these files. Raises Mismatch, and OutOfMemory."""
+        scorer, loaded = self._scorer(split), LoadedExport(self._export, files, self._target)
+        with np.errstate(all="ignore"):
+            found = [
+                Measurement(scorer.losses(loaded, route, self._progress), self.splits.source.origin, self.describe())
+                for route in (loaded.routes if self.splits.use.writes else [None])
+            ]
+        return max(found, key=lambda measurement: (bool(measurement.breakage()), measurement.share()))
+
+    def typical(self, part: Part, rows: int | None = None, length: int | None = None) -> Feeds:
+        """What to time one graph on: a padded batch, a prompt or a decode step."""
+        with self._original() as original:
+            return graph_samples.typical_feeds(part, self.splits, self._typical(original, rows, length), original)
+
+    def job(
+        self, files: Files, threads: int | None = None, rows: int | None = None, length: int | None = None
+    ) -> Callable[[], float]:
+        """Each call does a typical job whole, and gives the milliseconds that the runtime took. It raises Refused."""
+        with self._original() as original:
+            batch = self._typical(original, rows, length)
+        loaded = LoadedExport(self._export, files, self._target, threads=threads)
+
+        def timed() -> float:
+            before = loaded.milliseconds
+            graph_samples.do_job(self.splits, batch, loaded)
+            return loaded.milliseconds - before
+
+        return timed
+
+    def _typical(self, original: LoadedExport, rows: int | None, length: int | None) -> Batch:
+        splits, cases = self.splits, self.splits.unwritten("calibration")
+        if splits.use.start:
+            self._replied = self._replied or splits.written(cases[:_TYPICAL_CASES], original, self._progress)
+            cases = self._replied
+        return graph_samples.typical_batch(splits, cases, rows, length)
+
+    def _scorer(self, split: Split) -> Scorer:
+        if split not in self._scorers:
+            with self._original() as original, np.errstate(all="ignore"):
+                cases = self.splits.cases(split, original, self._progress)
+                scorer = Scorer(self.splits, list(self.splits.batches(cases)), self._metric)
+                scorer.record(original, self._progress)
+            self._scorers[split] = scorer
+        return self._scorers[split]
+
+    @contextlib.contextmanager
+    def _original(self) -> Iterator[LoadedExport]:
+        try:
+            yield LoadedExport(self._export, target=self._target)
+        except (Refused, RuntimeMissing) as error:
+            remedy = "; try a larger machine" if isinstance(error, OutOfMemory) else ""
+            raise InputError(f"real inputs need the original to run, which fails: {error}{remedy}") from error

@@ -363,3 +363,25 @@ def test_bad_user_inputs_get_one_line(tmp_path, write, message):
     with pytest.raises(InputError, match=message) as caught:
         check(unary("y = Neg(x)"), unary("y = Neg(x)"), user_inputs=path)
     assert "\n" not in str(caught.value)
+
+
+POOLING = """(int64[B,S] input_ids, int64[B,S] attention_mask) => (float[B,2] y)
+    <float[3,2] table = {{1, 2, 3, 4, 5, 6}}, int64[1] tokens = {{1}}, int64[1] last = {{2}}, int64 first = {{0}},
+     float[1,1] one = {{1}}, float wrong = {{{1}}}> {{
+    causal = Trilu(one) x = Gather(table, input_ids) m = Cast<to=1>(attention_mask) real = Unsqueeze(m, last)
+    masked = Mul(x, real) sum = ReduceSum<keepdims=0>({0}, tokens)
+    start = Gather<axis=1>(real, first) late = Sub(causal, start) fault = Mul(late, wrong) y = Add(sum, fault) }}"""
+
+
+@pytest.mark.parametrize(("summed", "status"), [("masked", "failed"), ("x", "passed")])
+def test_a_pooled_output_is_compared_after_left_padding_unless_it_reads_that(summed, status):
+    assert check(model(POOLING.format(summed, 0.0)), model(POOLING.format(summed, 1.0))).status == status
+
+
+def test_each_model_decodes_from_its_own_states():
+    text = """(int64[B,S] input_ids, float[B,"2","3"] "input.cache.0.recurrent_states.0")
+        => (float[B,2,3] "output.cache.0.recurrent_states.0") {{
+        k = Constant<value_float={}>() "output.cache.0.recurrent_states.0" = Mul("input.cache.0.recurrent_states.0", k)
+    }}"""
+    result = check(model(text.format(1.0)), model(text.format(1.00015)))
+    assert result.status == "failed" and "decode step 1" in result.reason

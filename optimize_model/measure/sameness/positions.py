@@ -1,20 +1,19 @@
 """Which elements of an output the promise covers. It excepts query positions that may attend to nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ...models.signature import Axis, Input, Role, Signature
-from ...runtime.feeds import Feeds
+from ...runtime.feeds import Feeds, sizes_of
 from ...runtime.session import Outputs
 
 # A comparison may spell a window of w keys with any constant from w - 1 to w + 1.
 _WINDOW_SLACK = 2
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """Where an output has its rows and its tokens."""
 
     batch_axis: int | None = None
@@ -25,7 +24,7 @@ class Layout:
 
 def read_layouts(signature: Signature, runs: Sequence[tuple[Feeds, Outputs]]) -> dict[str, Layout]:
     """An axis holds rows or tokens when its size follows theirs in every run. Declared output shapes often lie."""
-    sizes = [axis_sizes(signature, feeds) for feeds, _ in runs]
+    sizes = [sizes_of(signature, feeds) for feeds, _ in runs]
     caches = {spec.present: spec for spec in signature.inputs if spec.present and Axis.BATCH in spec.axes}
     layouts = {}
     for name in runs[0][1]:
@@ -33,14 +32,6 @@ def read_layouts(signature: Signature, runs: Sequence[tuple[Feeds, Outputs]]) ->
         shapes = [(array.shape, known) for array, known in arrays if isinstance(array, np.ndarray) and array.size]
         layouts[name] = _cache_layout(caches[name]) if name in caches else _layout(shapes)
     return layouts
-
-
-def axis_sizes(signature: Signature, feeds: Feeds) -> dict[Axis, int]:
-    sizes: dict[Axis, int] = {}
-    for spec in signature.inputs:
-        for axis, size in zip(spec.axes, getattr(feeds.get(spec.name), "shape", ())):
-            sizes[axis] = max(sizes.get(axis, 0), size)
-    return sizes
 
 
 def real_tokens(signature: Signature, feeds: Feeds, at_source: bool = False) -> np.ndarray | None:

@@ -24,6 +24,7 @@ from ...runtime.session import Edit, Outputs, Session
 from ...targets import Target
 from . import generation
 from .difference import MOST_NOISE, NOISE_MARGIN, TOLERANCES, Tally, is_finite
+from .influence import unaffected_rows
 from .interface import Interface, check_interface
 from .positions import Layout, covered, read_layouts
 from .randomness import Random, mark_random
@@ -48,6 +49,7 @@ class Reference:
     """Why there are no runs."""
     _interface: Interface | None = None
     _layouts: dict[str, Layout] = field(default_factory=dict)
+    _unaffected: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
     _noise: dict[str, float] = field(default_factory=dict)
     """For each sample's label, how far rounding alone moves the original. Measured only when it could matter."""
 
@@ -86,7 +88,11 @@ class Reference:
         if signature.random:  # Apart, since the user's sample may turn the noise off.
             generated, own = mark_random(session, generated), mark_random(session, own)
         interface = Interface(session.inputs, session.outputs)
-        return replace(empty, runs=generated + own, obstacle=obstacle, _interface=interface, _layouts=layouts)
+        runs = generated + own
+        unaffected = unaffected_rows(session, signature, runs, layouts)
+        return replace(
+            empty, runs=runs, obstacle=obstacle, _interface=interface, _layouts=layouts, _unaffected=unaffected
+        )
 
     def _with_conversations(self, session: Session, own: Feeds) -> Self:
         self.progress("generating with the original")
@@ -113,7 +119,7 @@ class Reference:
                 runs.append((sample, outcome))
         except Refused:
             return None
-        return replace(self, runs=runs, _noise={})
+        return replace(self, runs=runs, _noise={}, _unaffected={})
 
     @property
     def _tolerance(self) -> float:
@@ -301,6 +307,8 @@ class Reference:
                     if self.comparison.last_token_logits and want.ndim == got.ndim == 3 and got.shape[1] == 1:
                         want = want[:, -1:]
                     kept = covered(self.signature, sample.feeds, layout, want.shape, self.comparison.padding_zeroed)
+                    if kept is not None and not self.comparison.padding_zeroed:
+                        kept = kept | self._unaffected.get((sample.label, name), False)
                     tally.compare(name, want, got, kept)
                 else:
                     tally.compare(name, want, got)

@@ -6,8 +6,8 @@ import numpy as np
 
 from ...inputs.sampling import Run
 from ...models.signature import Axis, Signature
-from ...runtime.feeds import Sample
-from .positions import Layout, axis_sizes, real_tokens
+from ...runtime.feeds import Sample, sizes_of
+from .positions import Layout, real_tokens
 
 
 def resized_runs(
@@ -15,7 +15,7 @@ def resized_runs(
 ) -> Iterator[Run]:
     """Rows of a batch are independent, and a shorter sequence gives what the right-padded one gives."""
     for sample, outputs in runs:
-        sizes = axis_sizes(signature, sample.feeds)
+        sizes = sizes_of(signature, sample.feeds)
         if sample.fed_back or sizes.get(Axis.PAST):
             continue
         if Axis.BATCH in freed and (batch := sizes[Axis.BATCH]):
@@ -47,7 +47,7 @@ def _stacked(signature: Signature, runs: Sequence[Run], layouts: dict[str, Layou
 
 def _select(signature: Signature, run: Run, layouts: dict[str, Layout], axes: set[Axis], indices: list[int]) -> Run:
     sample, outputs = run
-    full = max(size for axis, size in axis_sizes(signature, sample.feeds).items() if axis in axes)
+    full = max(size for axis, size in sizes_of(signature, sample.feeds).items() if axis in axes)
     feeds = dict(sample.feeds)
     for spec in signature.inputs:
         for index, axis in enumerate(spec.axes):

@@ -1,6 +1,5 @@
 """Seeded sample inputs for a signature, built the way callers build them."""
 
-import itertools
 import math
 import re
 import zlib
@@ -120,15 +119,16 @@ def _shapes(signature: Signature, scenario: Scenario) -> dict[str, tuple[int, ..
             return int(word)
         return scenario.free or free.setdefault(word, 2 + (len(free) + scenario.batch) % 7)
 
-    def size(index: int, dim: int | str | None, axis: Axis) -> int:
+    def size(spec: Input, index: int) -> int:
+        dim, axis = spec.shape[index], spec.axes[index]
         if isinstance(dim, int):
             return dim
         if axis is not Axis.FREE:
-            return scenario.size(axis)
+            return scenario.size(axis) // (1 if axis is Axis.BATCH else spec.patch)
         terms = (dim or f"unnamed {index}").split("+")
         return sum(math.prod(factor(word.strip()) for word in term.split("*")) for term in terms)
 
-    return {spec.name: tuple(map(size, itertools.count(), spec.shape, spec.axes)) for spec in signature.inputs}
+    return {spec.name: tuple(size(spec, index) for index in range(len(spec.shape))) for spec in signature.inputs}
 
 
 def _value(spec: Input, shape: tuple[int, ...], scenario: Scenario, masks: _Masks, rng: np.random.Generator) -> Any:
@@ -143,6 +143,9 @@ def _value(spec: Input, shape: tuple[int, ...], scenario: Scenario, masks: _Mask
             if scenario.padding in ("right", "varied") and (spec.limit or 0) > 2 and len(shape) == 2:
                 # Some models find their padding by its id, which is 0 or 1 in most vocabularies.
                 value = np.where(_spread(masks.along(spec.axes[1]), shape), value, scenario.batch % 2)
+        case Role.MASK if spec.axes[-1] is Axis.WIDTH:
+            rows, columns = (padding_mask(shape[0], size, scenario.padding) for size in shape[1:])
+            value = rows[:, :, None] & columns[:, None]
         case Role.MASK:
             value = _spread(masks.along(spec.axes[-1]), shape)
             if len(shape) > 2 and scenario.padding == "holes":  # Each query gets holes of its own, never at key 0.

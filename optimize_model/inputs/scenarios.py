@@ -87,7 +87,7 @@ def fit(scenario: Scenario, signature: Signature) -> Scenario:
                 spec.role in (Role.TIMESTEP, Role.POSITIONS) or _is_wide_mask(spec.role, spec.axes)
             )
             if isinstance(dim, int) and axis is not Axis.FREE and not broadcasts:
-                fixed.setdefault(axis, dim)
+                fixed.setdefault(axis, dim if axis is Axis.BATCH else dim * spec.patch)
     used = {axis for spec in signature.inputs for axis in spec.axes}
     if Axis.PAST not in used:
         fixed[Axis.PAST] = 0

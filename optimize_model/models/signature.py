@@ -66,6 +66,8 @@ class Input:
     present: str | None = None
     """The output that a caller feeds back into this cache, state or counter."""
     is_sequence: bool = False
+    patch: int = 1
+    """For a mask over an image: the pixels along the side of each of its elements."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,11 @@ def read_signature(model: ir.Model) -> Signature:
     values = {value.name or "": value for value in model.graph.inputs if not value.is_initializer()}
     outputs = tuple(value.name or "" for value in model.graph.outputs)
     inputs = [_read_input(value, usage) for value in values.values()]
+    convolutions = [usage.first_convolution(values[spec.name]) for spec in inputs if spec.role is Role.IMAGE]
+    patch = next((found[1] for found in convolutions if found), 1)
+    inputs = [
+        replace(spec, patch=patch) if "patch" in spec.name and spec.role is Role.MASK else spec for spec in inputs
+    ]
     whole = any(spec.role is Role.IDS and spec.name.startswith("decoder_") for spec in inputs)
     inputs = _fixed_states([replace(spec, axes=_axes(spec, whole)) for spec in inputs])
     inputs = _pair_caches(_share_axes(inputs), outputs)
@@ -152,8 +159,6 @@ def read_signature(model: ir.Model) -> Signature:
     positions = [values[spec.name] for spec in inputs if spec.role is Role.POSITIONS]
     causal, window = usage.reach(positions)
     causal |= any(spec.role in (Role.PAST, Role.STATE) for spec in inputs)
-    convolutions = [usage.first_convolution(values[spec.name]) for spec in inputs if spec.role is Role.IMAGE]
-    patch = next((found[1] for found in convolutions if found), 1)
     grid = usage.patch_grid() if patch > 1 else None
     return Signature(
         kind=_kind(inputs, outputs, whole, causal),
@@ -252,7 +257,7 @@ def _axes(spec: Input, whole: bool) -> tuple[Axis, ...]:
     match spec.role:
         case Role.IDS | Role.EMBEDDINGS:
             meanings = {0: Axis.BATCH, 1: tokens}
-        case Role.MASK if rank == 3 and "pixel" in spec.name:
+        case Role.MASK if rank == 3 and ("pixel" in spec.name or spec.patch > 1):
             meanings = {0: Axis.BATCH, 1: Axis.HEIGHT, 2: Axis.WIDTH}
         case Role.MASK:
             meanings = {rank - 2: tokens, 0: Axis.BATCH, rank - 1: Axis.SOURCE if at_source else Axis.TOTAL}

@@ -11,7 +11,7 @@ from .. import facts
 from ..dims import Dim, is_static, product
 from ..evaluate import MOVEMENT, evaluate
 from ..facts import Fact
-from ..nodes import need
+from ..nodes import both_orders, need, operands, producer
 from ..sizes import Sizes
 from .call import Call
 
@@ -80,6 +80,8 @@ def _elements(call: Call, name: str, result: Fact) -> list[np.ndarray] | None:
         return [np.array(product(call.shape()), _OBJECT)]
     if name == "ConstantOfShape":
         return [np.full(call.integers(0), int(call.attribute("value").numpy().item()), _OBJECT)]
+    if name == "And" and any(_corrects_quotient(sizes, *pair) for pair in both_orders(node)):
+        return [np.zeros([facts.static(dim) for dim in result.shape or ()], _OBJECT)]
     data = range(len(node.inputs) if name == "Concat" or name not in MOVEMENT else 1)
     if all(call.fact(index).contents is None for index in data):
         return None
@@ -99,6 +101,18 @@ def _elements(call: Call, name: str, result: Fact) -> list[np.ndarray] | None:
     if name in _ARITHMETIC:
         return _each(lambda *entries: _ARITHMETIC[name](sizes, *entries), arrays)
     return None
+
+
+def _corrects_quotient(sizes: Sizes, unequal: ir.Value, inexact: ir.Value) -> bool:
+    """Floor division corrects a quotient that has a remainder and operands of unequal signs. Sizes never have both."""
+    negation, cast = producer(unequal, "Not"), producer(inexact, "Cast")
+    signs = producer(negation and negation.inputs[0], "Equal")
+    if signs is None or (remainder := producer(cast and cast.inputs[0], "Mod")) is None:
+        return False
+    divided = [facts.contents(x) for x in operands(remainder)]
+    signed = [producer(sign, "Sign") for sign in operands(signs) if facts.known_scalar(sign) != 1]
+    are_operands = all(sign is not None and facts.contents(sign.inputs[0]) in divided for sign in signed)
+    return are_operands and all(_are_sizes(sizes, *entries) for entries in divided)
 
 
 def _each(function: Callable[..., Dim | None], arrays: list[np.ndarray]) -> list[np.ndarray]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
 from .. import facts
 from ..dims import Dim, Shape, exact_quotient, product
 from ..evaluate import slice_range
-from ..nodes import Refusal, need
+from ..nodes import Refusal, need, producer
 from ..sizes import Sizes
 from .call import Call, Inferred, infers
 
+_EXACT_FLOATS = 2**24
 _FAR = 10**9  # a slice bound this large means "to the end": no axis of a dynamic size is longer
 
 
@@ -99,9 +102,20 @@ def _tile(call: Call) -> Inferred:
     return call.filled([None if repeat is None else dim * repeat for dim, repeat in pairs])
 
 
+def _whole_number(call: Call, index: int) -> Dim | None:
+    """Also a float that is whole: a constant, or a size cast to a type that holds every position."""
+    value = call.node.inputs[index]
+    if call.fact(index).dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
+        return call.entries(index)[0]
+    if (number := facts.known_scalar(value)) is not None:
+        return int(number) if float(number).is_integer() and abs(number) < _EXACT_FLOATS else None
+    cast = producer(value, "Cast")
+    return call.sizes.resolve(sizes[0]) if cast and (sizes := facts.known_contents(cast.inputs[0])) else None
+
+
 @infers("Range")
 def _range(call: Call) -> Inferred:
-    (start,), (limit,), (step,) = map(call.entries, range(3))
+    start, limit, step = (_whole_number(call, index) for index in range(3))
     if start is None or limit is None or not isinstance(step, int) or step == 0:
         return call.filled([None])
     span = call.sizes.maximum(call.sizes.resolve(limit - start if step > 0 else start - limit), 0)

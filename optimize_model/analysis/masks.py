@@ -19,9 +19,13 @@ _PICKS = LAYOUT | {"Expand", "Gather", "Slice", "Tile"}  # each element of the r
 _MAX_DEPTH = 8
 
 
+def absolute_fill(dtype: ir.DataType) -> float:
+    """The mildest fill that no score could outweigh."""
+    return max(-1e9, floor_of(dtype))
+
+
 def is_absolute(fill: float, dtype: ir.DataType) -> bool:
-    """Whether no score could outweigh the fill."""
-    return fill <= max(-1e9, floor_of(dtype))
+    return fill <= absolute_fill(dtype)
 
 
 def floor_of(dtype: ir.DataType) -> float:

@@ -39,6 +39,7 @@ class Block:
     adjustments: list[Adjustment] = field(default_factory=list)
     factors: list[Adjustment] = field(default_factory=list)  # what happens to the probabilities
     guarded: bool = False  # a row whose scores are all -inf gives zeros
+    seen: View | None = None  # (rows..., keys): where this is 0 the bias counts as -inf, and the block is guarded
     sink: View | None = None  # (rows..., keys): the score of one more key, whose value is 0
 
     @property

@@ -34,10 +34,10 @@ def read_mask(g: Builder, bias: ir.Value, dims: Shape) -> Mask | None:
         return None
 
 
-def hides_zeros(g: Builder, factor: ir.Value, bias: ir.Value) -> bool:
+def hides_zeros(g: Builder, factor: ir.Value, bias: ir.Value, fill: float = HIDES) -> bool:
     """Whether a factor of the scores is 1, except where it is 0 and the bias hides the key."""
     one, zero = g.scalar(1, bias), g.scalar(0, bias)
-    hidden = g.And(g.Equal(factor, zero), g.Not(g.Greater(bias, g.scalar(HIDES, bias))))
+    hidden = g.And(g.Equal(factor, zero), g.Not(g.Greater(bias, g.scalar(fill, bias))))
     claim = g.Where(g.Equal(factor, one), g.constant(1), g.cast(hidden, ir.DataType.INT64))
     positions = Positions(facts.shape(claim), g.sizes)
     return all(element == 1 for _, element in cases(Place(claim, positions.index), positions, g.program.bits))

@@ -22,6 +22,7 @@ from .block import Adjustment, Block, broadcast, for_each_query, read_operand, s
 from .census import WEIGHS
 from .factors import is_separable, weigh_result, weigh_values
 from .fills import is_mild, is_normalized
+from .guards import read_guard
 from .sinks import Sink, read_sink
 from .write import write
 
@@ -184,6 +185,16 @@ class _Reader:
                 return Block(moved[0], moved[1], values, dtype, left_scale * right_scale)
         raise Refusal("the values are not summed over the keys")
 
+    def guarded(self, block: Block, attended: ir.Value) -> ir.Value:
+        """The block's result, after any Where that zeroes the queries without keys."""
+        links = [link for link in self.links[self.settled :] if op(link.node) != "Cast"]
+        if self.transposed or block.sink or [op(link.node) for link in links[-2:]] != ["Add", "Softmax"]:
+            return attended
+        if (guard := read_guard(self.g, attended, links[-2].other)) is None:
+            return attended
+        block.seen, block.guarded = self._term(guard.seen, len(self.links) - 1), True
+        return guard.result
+
     def _term(self, value: ir.Value, index: int) -> View:
         view = read_operand(self.g, value, scalable=False)[0]
         return self.carried(broadcast(self.g, view, self.shape_before(index + 1)), index + 1)
@@ -324,9 +335,11 @@ def read_attention(g: Builder, node: ir.Node) -> dict[ir.Value, ir.Value] | None
                     continue
                 if (weighed := weigh_values(g, value, block.factors)) is not value:
                     block.value = for_each_query(g, weighed, rows)
+                output = reader.guarded(block, node.outputs[0])
                 attended, presents = write(g, block, facts.dtype(weights))
                 attended = weigh_result(g, attended, block.factors)
-                return {node.outputs[0]: build(g, _swapped(attended) if transposed else attended), **presents}
+                built = build(g, _swapped(attended) if transposed else attended)
+                return {node.outputs[0]: built, output: built, **presents}
         except Refusal as reason:
             raise refusal or reason from None
     return None

@@ -18,6 +18,7 @@ from ...graph.view import build
 from ...targets.kernels import has_kernel
 from ...targets.operators.attention_forms import STANDARD
 from .block import Adjustment, Block, broadcast, for_each_query, read_operand, reshaped
+from .guards import read_guard
 from .write import write
 
 rules = RuleSet()
@@ -67,11 +68,17 @@ def lift_attention(g: Builder, node: ir.Node) -> Replacement | None:
         view = broadcast(g, read_operand(g, mask, scalable=False)[0], (batch, heads, length, keys))
         kind = "Add" if facts.is_float(mask) else "keep"
         block.adjustments.append(Adjustment(kind, reshaped(view, (*rows, keys)), -math.inf))
+    guard = None
+    if not merged and masks[0] is not None and facts.is_float(masks[0]):
+        guard = read_guard(g, node.outputs[0], masks[0])
+    if guard is not None:
+        seen = broadcast(g, read_operand(g, guard.seen, scalable=False)[0], (batch, heads, length, keys))
+        block.seen = reshaped(seen, (*rows, keys))
     attended, presents = write(g, block, block.dtype)
     by_head = reshaped(attended, (batch, heads, length, attended.shape[-1]))
     result = reshaped(by_head.transposed(HEADS_FIRST), facts.shape(node.outputs[0])) if merged else by_head
     outputs = [build(g, result), presents.get(key, key), presents.get(value, value)]
-    return {**presents, **dict(zip(node.outputs, outputs))}
+    return {**presents, **dict(zip(node.outputs, outputs)), **({guard.result: outputs[0]} if guard else {})}
 
 
 def _is_grouped_across(node: ir.Node) -> bool:

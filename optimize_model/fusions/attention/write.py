@@ -13,7 +13,8 @@ from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import Dim, Shape, product
 from ...graph.heads import HEADS_FIRST
-from ...graph.nodes import both_orders, describe, need, operands, producer
+from ...graph.nodes import both_orders, describe, need, op, operands, producer
+from ...graph.ops import LAYOUT
 from ...graph.view import View, build, coalesce, size_of
 from .block import Adjustment, Block, reshaped
 from .fills import is_mild, is_normalized, with_exact_fills
@@ -58,8 +59,13 @@ def write(g: Builder, block: Block, result_type: ir.DataType) -> tuple[View, dic
     if pasts or sum(map(_is_in_order, merged)) >= sum(map(_is_in_order, views)):
         views = merged
 
+    generates = bool(pasts) or all(_is_output(view.source) for view in (block.key, block.value))
+    # As with any guard, the zeros are given up in a model that generates, and beside a bias for each head.
+    if block.seen and bias is not None and not generates and aligned(bias, 4)[1] == 1:
+        seen = g.cast(build(g, heads.scores(block.seen)), ir.DataType.BOOL)
+        bias = g.Where(seen, bias, g.constant(-math.inf, dtype))
     guarded = block.guarded and not block.sink and bias is not None and lower_bound(bias) == -math.inf
-    bias, mask = cheapest_mask(g, bias, (batch, heads.count, queries, keys), cached=bool(pasts), splits=not guarded)
+    bias, mask = cheapest_mask(g, bias, (batch, heads.count, queries, keys), generates, splits=not guarded)
     if block.scale < 0:
         query = g.Neg(query)
     result, *presents = g.multi(
@@ -82,6 +88,12 @@ def write(g: Builder, block: Block, result_type: ir.DataType) -> tuple[View, dic
     )
     replaced = {cache.present: g.reshape(new, facts.shape(cache.present)) for cache, new in zip(caches, presents)}
     return heads.result(View.of(g.cast(result, result_type)), value_size), replaced
+
+
+def _is_output(value: ir.Value) -> bool:
+    """In any layout, as the keys and values of a first step are."""
+    moved = (reader.outputs[0] for reader, slot in value.uses() if op(reader) in LAYOUT and slot == 0)
+    return value.is_graph_output() or any(map(_is_output, moved))
 
 
 def _is_in_order(view: View) -> bool:
@@ -145,7 +157,7 @@ def _fill(step: Adjustment) -> float:
 
 
 def cheapest_mask(
-    g: Builder, bias: ir.Value | None, dims: Shape, cached: bool, splits: bool
+    g: Builder, bias: ir.Value | None, dims: Shape, generates: bool, splits: bool
 ) -> tuple[ir.Value | None, Mask]:
     """What is left of the bias, and the flags and the key mask that stand for the rest."""
     if bias is None:
@@ -154,8 +166,8 @@ def cheapest_mask(
         # Causality and padding can leave a query nothing to see. With the bias, even that row comes out as before;
         # only where a cache says that the model generates is it sure that nobody reads it.
         starves = mask.causal and mask.keys is not None and not (g.program.right_padding and not mask.window)
-        return (bias, Mask()) if starves and not cached else (None, mask)
+        return (bias, Mask()) if starves and not generates else (None, mask)
     for rest, term in both_orders(add) if splits and (add := producer(bias, "Add")) is not None else ():
-        if (mask := read_mask(g, term, dims)) is not None and (cached or not mask.causal):
+        if (mask := read_mask(g, term, dims)) is not None and (generates or not mask.causal):
             return rest, mask
     return bias, Mask()

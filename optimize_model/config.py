@@ -34,6 +34,8 @@ class FusionOptions:
     float16: bool = False
     float16_io: bool = False
     quantize: Literal["int8", "int4"] | None = None
+    keep_float: Collection[str] = ()
+    """Patterns for the names of nodes and weights that are not to be quantized."""
     gelu_approximation: bool = False
     remove_padding: bool = False
     assume_right_padding: bool = False
@@ -67,6 +69,8 @@ class Config(FusionOptions):
     keeps_opset: bool = False
     float32_groups: int = 0
     """How many of the groups of sensitive operators stay float32 under --float16."""
+    scheme: str | None = None
+    """The name of the Scheme for weights that are not calibrated; None takes one that is safe on any input."""
     calibrated: bool = False
     level: int | None = None
     """Of calibration's, from the cheapest model to the most accurate; None takes the balanced one."""

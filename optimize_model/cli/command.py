@@ -78,6 +78,7 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 )
 @_switch("--gemm-fast-gelu", help="Write GemmFastGelu, which has no CPU or CUDA kernel.")
 @click.option("--quantize", type=click.Choice(["int8", "int4"]), help="Quantize the weights. int4 is for decoders.")
+@click.option("--keep-float", metavar="PATTERN", multiple=True, help="Do not quantize layers with this in their name.")
 @click.option(
     "--data",
     metavar="PATH",

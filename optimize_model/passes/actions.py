@@ -15,9 +15,10 @@ from .float16 import convert as float16
 from .float16.ranges import Sampler
 from .interface import dynamic_axes, last_logits, shared_rows
 from .prune import padding
+from .quantize import exemptions
 from .quantize import rewrite as quantize
 from .quantize.recipes import Recipes
-from .quantize.schemes import usual_scheme
+from .quantize.schemes import Scheme, usual_scheme
 
 DEFAULT_CONTEXT = 4096
 USUAL_LATENT_SIDE, USUAL_IMAGE_SIDE = 32, 224
@@ -101,8 +102,17 @@ class Actions:
         return 4 if self.config.quantize == "int4" and self._is_decoder else 8
 
     @property
+    def scheme(self) -> Scheme:
+        """Of the weights that are not calibrated."""
+        named = Scheme.parse(self.config.scheme) if self.config.scheme else None
+        return named if named and named.bits >= self.bits else usual_scheme(self.bits, is_decoder=self._is_decoder)
+
+    @property
     def token_inputs(self) -> list[str]:
         return [spec.name for spec in self.signature.with_role(Role.IDS)]
+
+    def keep_float(self, program: Program) -> None:
+        exemptions.keep_float(program, self.config.keep_float)
 
     def quantize(self, program: Program) -> None:
         if self.config.quantize == "int4" and self.bits == 8:
@@ -110,14 +120,13 @@ class Actions:
                 "int4-for-decoders",
                 "int4 is for decoders; this model gets int8, which runs faster on many tokens at once",
             )
-        elif self.bits == 4 and self.recipes is None:
+        elif self.scheme.bits == 4 and self.recipes is None:
             program.note(
                 "int4-uncalibrated",
                 "int4 without --data rounds to nearest and is not measured; "
                 "calibrating on a sample of your text can halve the KL divergence",
             )
-        scheme = usual_scheme(self.bits, is_decoder=self._is_decoder)
-        quantize.quantize(program, scheme, ids=self.token_inputs, recipes=self.recipes)
+        quantize.quantize(program, self.scheme, ids=self.token_inputs, recipes=self.recipes)
 
 
 def _unrelated_axes(signature: Signature) -> dict[str, dict[int, str]]:

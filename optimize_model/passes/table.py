@@ -109,6 +109,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass(None, f"lowering for {target}", LOWERING),
         Pass("channels-last", "converting to NHWC", None, channels_last.keep_channels_last, nhwc, channels_last.rules),
         Pass("tie-embeddings", "tying embeddings", action=tie_embeddings, when=bool(config.quantize)),
+        Pass(None, "quantizing", action=actions.keep_float, when=bool(config.quantize)),
         # Before the next fusions, which would take the embedding table and the biases as floats.
         Pass("quantize", "quantizing", action=actions.quantize, when=bool(config.quantize)),
         # After quantizing, whose calibration needs every token.

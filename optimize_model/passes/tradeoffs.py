@@ -7,6 +7,7 @@ from ..config import EVERYTHING, Config
 from ..errors import OptionError
 from ..graph.opsets import OLDEST
 from ..targets import Target
+from .quantize.schemes import Scheme
 from .table import OPT_IN, optional_names
 
 
@@ -91,6 +92,8 @@ def _check_values(config: Config) -> None:
         raise OptionError(f"{both[0]} is both enabled and disabled; leave one out")
     if config.quantize not in (None, "int8", "int4"):
         raise OptionError(f"cannot quantize to {config.quantize!r}; give int8 or int4")
+    if config.scheme is not None:
+        Scheme.parse(config.scheme)
     if config.opset is not None and config.opset < OLDEST:
         raise OptionError(f"--opset must be {OLDEST} or more")
     if config.context_length is not None and (config.context_length < 2 or not config.genai):
@@ -114,7 +117,7 @@ def tolerance(config: Config) -> float | None:
 
 def exact(config: Config) -> Config:
     """The same rewrites in full precision."""
-    return replace(config, quantize=None, float16=False, float16_io=False, calibrated=False, level=None)
+    return replace(config, quantize=None, scheme=None, float16=False, float16_io=False, calibrated=False, level=None)
 
 
 def chosen(config: Config) -> dict[str, str]:

@@ -25,6 +25,7 @@ from ...graph.program import Program
 from ...graph.rule import Replacement
 from ...targets.operators import F32
 from ..convolutions.upsampling import repeats
+from .exemptions import KEPT_FLOAT
 from .recipes import Range, Recipe
 from .weights import Matrix
 
@@ -38,6 +39,7 @@ def find_convolutions(program: Program) -> dict[ir.Node, Matrix]:
         node: Matrix(weight, 0)
         for node in (() if program.target.on_gpu else program.graph)
         if op(node) == "Conv"
+        and not KEPT_FLOAT.get(node)
         and (tensor := facts.fact(weight := operands(node)[1]).tensor) is not None
         and tensor.dtype == F32
         and tensor.size >= _FEWEST_WEIGHTS

@@ -16,6 +16,7 @@ from ...graph.opsets import BLOCKED_OPSET
 from ...graph.program import Program
 from ...targets.operators import F16, F32
 from ...targets.operators.integers import EIGHT_BITS
+from .exemptions import KEPT_FLOAT
 from .recipes import Recipe, Recipes, nearest, recipe_key
 from .schemes import BLOCKS_8, PER_TOKEN, ROWS, USUAL_BLOCK, Scheme, runs
 from .weights import Matrix
@@ -146,6 +147,7 @@ def _parts(weight: ir.Value, channel_axis: int) -> list[Matrix]:
 
 
 def _check(node: ir.Node, matrices: list[Matrix]) -> None:
+    need(not KEPT_FLOAT.get(node), "--keep-float names it")
     dtype = facts.dtype(matrices[0].stored)
     need(dtype in (F32, F16), f"it computes in {dtype.name.lower()}")
     if op(node) == "Gemm":

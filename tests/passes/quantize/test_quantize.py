@@ -289,3 +289,13 @@ def test_norms_beside_integer_products_stay_plain_on_the_cpu_only():
     assert {"Sum", "LayerNormalization"} <= set(quantized(model).ops)
     for others in ({"target": "cuda"}, {"enable": ["skip-layer-norm"]}):
         assert "SkipLayerNormalization" in quantized(model, **others).ops
+
+
+@pytest.mark.parametrize(
+    ("pattern", "types"), [("sec*d", ["float32", "int8"]), ("head", ["float32", "int8"]), ("third", ["int8", "int8"])]
+)
+def test_keep_float_names_a_weight_or_a_node(pattern, types):
+    model = graph("h = MatMul(x, first) t = Tanh(h) [my_head] y = MatMul(t, second)", first=(40, 40), second=(40, 24))
+    result = quantized(model, keep_float=[pattern])
+    assert sorted(matrices(result.model)) == types
+    assert ("keep-float-unmatched" in result.codes) == (pattern == "third")

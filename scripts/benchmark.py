@@ -1,9 +1,9 @@
-"""Time full-size models before and after optimize-model, beside OpenVINO, ONNX Runtime's optimizer and onnxscript.
+"""Time full-size models before and after optimize-model, beside OpenVINO, ONNX Runtime's optimizer and others.
 
 All run in one process, in interleaved rounds, on 2 threads, with the runtime's own optimizations on. A figure is
 the median over the rounds of the original's time divided by the output's. An output that is wrong is not timed.
 
-The models come from export_models.py. The peers need openvino, onnxscript and torch, and --chart needs matplotlib.
+The models come from export_models.py. The peers and --chart need requirements-race.txt and onnxscript.
 The peers' outputs are kept in FOLDER/peers; ours are made afresh on every run. Exits 1 if one of ours is unusable.
 
 --generation races --genai against GenAI's model builder and llama.cpp instead; add --help for that race's flags.
@@ -17,7 +17,6 @@ import platform
 import re
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -29,53 +28,50 @@ import onnxruntime as ort
 from benchmark_report import Outcome, Row, draw_chart, markdown_table
 from contenders import (
     ONNXSCRIPT,
+    ONNXSIM,
     OPENVINO,
+    ORIGINAL,
     ORT_TOOL,
     OURS,
+    PROVIDERS,
+    THREADS,
     TUNED,
     Disqualified,
+    Run,
+    compile_with_openvino,
     make_ours,
     make_tuned,
     make_with_onnxscript,
+    make_with_onnxsim,
     make_with_ort_tool,
-    open_with_openvino,
+    open_session,
     require,
+    time_interleaved,
 )
 from export_models import DEFAULT_FOLDER, RECIPES
 from workloads import WORKLOADS, Feeds, Workload, accepted
 
-THREADS = 2
-TURN_SECONDS = 0.15  # a fast model runs several times in a turn
-PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
-ORIGINAL, PUBLISHED = "original", "published int8 file"
+PUBLISHED = "published int8 file"
 
 # The largest difference, relative to the output's largest magnitude. The one for int8 only tells a broken model
 # from a quantized one; --json has the figure measured.
 EXACT_TOLERANCE, FLOAT16_TOLERANCE, INT8_TOLERANCE = 2e-4, 0.03, 0.5
 
 
-PEERS = {"openvino": OPENVINO, "onnxruntime": ORT_TOOL, "onnxscript": ONNXSCRIPT, "published": PUBLISHED}
-
-Run = Callable[[], list[np.ndarray]]
-
-
-def open_session(path: Path, target: str) -> ort.InferenceSession:
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    options.log_severity_level = 4
-    # Threads spin within a run, as they do for users, but not after it: they would take the next session's cores.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = ort.InferenceSession(path, options, providers=[PROVIDERS[target]], enable_fallback=False)
-    if session.get_providers()[0] != PROVIDERS[target]:
-        sys.exit("error: --target cuda needs a GPU, and ONNX Runtime could not start its CUDA provider")
-    return session
+PEERS = {
+    "openvino": OPENVINO,
+    "onnxruntime": ORT_TOOL,
+    "onnxscript": ONNXSCRIPT,
+    "onnxsim": ONNXSIM,
+    "published": PUBLISHED,
+}
 
 
 def load_and_run(path: Path, target: str, feeds: Feeds, in_openvino: bool = False) -> tuple[Run, list[np.ndarray]]:
     fault = "does not load"
     try:
         if in_openvino:
-            run = open_with_openvino(path, feeds, THREADS)
+            run = partial(compile_with_openvino(path), feeds)
         else:
             session = open_session(path, target)
             run = partial(session.run, None, accepted(session, feeds))
@@ -104,28 +100,12 @@ def largest_difference(expected: list[np.ndarray], actual: list[np.ndarray], tol
     return difference
 
 
-def seconds(run: Run) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def time_interleaved(runs: dict[str, Run], rounds: int) -> dict[str, np.ndarray]:
-    warm_up = {name: seconds(run) for name, run in runs.items()}
-    calls = max(1, round(TURN_SECONDS / warm_up[ORIGINAL]))
-    times = {name: np.empty(rounds) for name in runs}
-    shuffle = np.random.default_rng(0).permutation
-    for index in range(rounds):
-        for name in shuffle(list(runs)):  # so that none always follows the same rival
-            times[name][index] = np.median([seconds(runs[name]) for _ in range(calls)])
-    return times
-
-
 def peers(workload: Workload, folder: Path, target: str) -> dict[str, Callable[[], Path]]:
     makers: dict[str, Callable[[], Path]] = {ORT_TOOL: partial(make_with_ort_tool, workload.model, folder, target)}
     if target == "cpu":
         makers = {OPENVINO: lambda: folder / workload.model.file} | makers
         makers[ONNXSCRIPT] = partial(make_with_onnxscript, workload.model, folder)
+        makers[ONNXSIM] = partial(make_with_onnxsim, workload.model, folder)
     if workload.published:
         makers[PUBLISHED] = lambda: folder / workload.published
     return makers

@@ -12,6 +12,7 @@ class Outcome:
     quartiles: tuple[float, float] | None = None
     milliseconds: float | None = None
     difference: float | None = None
+    loss: str = ""  # in the task's terms
     fault: str = ""
     cause: str = ""
 
@@ -29,7 +30,9 @@ def contender_names(rows: list[Row]) -> list[str]:
 
 def markdown_table(rows: list[Row]) -> str:
     def cell(outcome: Outcome | None) -> str:
-        return "" if outcome is None else outcome.fault or f"{outcome.speedup:.2f}x"
+        if outcome is None:
+            return ""
+        return outcome.fault or ", ".join(filter(None, [f"{outcome.speedup:.2f}x", outcome.loss]))
 
     names = contender_names(rows)
     lines = [["Workload", "Original", *names], ["---", *["---:"] * (1 + len(names))]]
@@ -48,12 +51,12 @@ def draw_chart(rows: list[Row], path: Path) -> None:
     best = [max((o.speedup or 0 for name, o in row.outcomes.items() if name in peers), default=0) for row in rows]
     series = [(OURS, ours, "#1f6fb2", -0.2)]
     if peers:
-        series.append((peers[0] if len(peers) == 1 else "fastest peer with right results", best, "#b4b9c0", 0.2))
+        series.append((peers[0] if len(peers) == 1 else " or ".join(peers), best, "#b4b9c0", 0.2))
     figure = Figure(figsize=(9, 1.2 + 0.42 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for label, speedups, color, offset in series:
         bars = axes.barh([i + offset for i in range(len(rows))], speedups, 0.38, label=label, color=color)
-        axes.bar_label(bars, [f"{s:.2f}x" if s else "no usable output" for s in speedups], padding=3, fontsize=8)
+        axes.bar_label(bars, [f"{s:.2f}x" if s else "" for s in speedups], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.6, zorder=0)
     axes.set_yticks(range(len(rows)), [row.workload.replace(" --", "\n--", 1) for row in rows], fontsize=9)
     axes.set(xlabel="speed relative to the original (higher is faster)", ylim=(len(rows) - 0.4, -0.6))

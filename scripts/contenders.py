@@ -1,9 +1,9 @@
-"""Runs each optimizer on a model, in a process of its own, as its users would."""
+"""Runs each optimizer on a model, in a process of its own, as its users would, and times the results in turns."""
 
 import shutil
 import subprocess
 import sys
-import sysconfig
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
@@ -16,7 +16,13 @@ import onnxruntime as ort
 from workloads import Feeds, Model, Workload
 
 OURS, ORT_TOOL, ONNXSCRIPT = "optimize-model", "ONNX Runtime's optimizer", "onnxscript"
-OPENVINO, TUNED = "OpenVINO", "with --tune"
+OPENVINO, ONNXSIM, TUNED = "OpenVINO", "onnxsim", "with --tune"
+THREADS = 2
+TURN_SECONDS = 0.15  # a fast model runs several times in a turn
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+ORIGINAL = "original"
+
+Run = Callable[[], object]
 
 # Left on, these make ONNX Runtime's optimizer write operators that the CPU provider cannot load.
 CUDA_ONLY_FUSIONS = ["group_norm", "skip_group_norm", "nhwc_conv", "bias_add", "bias_splitgelu", "packed_qkv"]
@@ -34,6 +40,35 @@ class Disqualified(Exception):
     """An optimizer has no usable output. The arguments are a word or two for the table, then the cause."""
 
 
+def open_session(path: Path, target: str = "cpu") -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    options.log_severity_level = 4
+    # Threads spin within a run, as they do for users, but not after it: they would take the next session's cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = ort.InferenceSession(path, options, providers=[PROVIDERS[target]], enable_fallback=False)
+    if session.get_providers()[0] != PROVIDERS[target]:
+        sys.exit("error: --target cuda needs a GPU, and ONNX Runtime could not start its CUDA provider")
+    return session
+
+
+def seconds(run: Run) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def time_interleaved(runs: dict[str, Run], rounds: int) -> dict[str, np.ndarray]:
+    warm_up = {name: seconds(run) for name, run in runs.items()}
+    calls = max(1, round(TURN_SECONDS / warm_up[ORIGINAL]))
+    times = {name: np.empty(rounds) for name in runs}
+    shuffle = np.random.default_rng(0).permutation
+    for index in range(rounds):
+        for name in shuffle(list(runs)):  # so that none always follows the same rival
+            times[name][index] = np.median([seconds(runs[name]) for _ in range(calls)])
+    return times
+
+
 def run_tool(command: list[str | Path]) -> None:
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
@@ -44,7 +79,7 @@ def make_ours(workload: Workload, folder: Path, target: str, scratch: Path) -> P
     output = scratch / "model.onnx"
     flags = [*workload.flags, *(["--target", "cuda", "--float16"] if target == "cuda" else [])]
     flags += [] if workload.model.is_chaotic else ["--no-verify"]  # the command can compare that one stage by stage
-    run_tool([Path(sysconfig.get_path("scripts"), OURS), *flags, folder / workload.model.file, output])
+    run_tool([sys.executable, "-m", "optimize_model", *flags, folder / workload.model.file, output])
     return output
 
 
@@ -58,15 +93,17 @@ def make_tuned(workload: Workload, folder: Path, target: str, scratch: Path, thr
     return make_ours(replace(workload, flags=flags), folder, target, own)
 
 
-def open_with_openvino(path: Path, feeds: Feeds, threads: int) -> Callable[[], list[np.ndarray]]:
-    """The original in another runtime. Left to itself, that would compute in bfloat16 where the CPU can."""
+def compile_with_openvino(path: Path) -> Callable[[Feeds], list[np.ndarray]]:
+    """Left to itself, OpenVINO would compute in bfloat16 where the CPU can."""
     sys.modules.setdefault("openvino_telemetry", None)  # or the import sends a usage event to Intel
     import openvino
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "INFERENCE_NUM_THREADS": threads}
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "INFERENCE_NUM_THREADS": THREADS}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    fed = {name: feeds[name] for port in request.model_inputs for name in port.names & feeds.keys()}
-    return lambda: list(request.infer(fed, share_outputs=True).values())
+    names = {name for port in request.model_inputs for name in port.names}
+    return lambda feeds: [
+        *request.infer({name: feeds[name] for name in names & feeds.keys()}, share_outputs=True).values()
+    ]
 
 
 def make_with_ort_tool(model: Model, folder: Path, target: str) -> Path:
@@ -81,6 +118,12 @@ def make_with_onnxscript(model: Model, folder: Path) -> Path:
     require("onnxscript")
     output = cache_path(model, folder, f"onnxscript-{version('onnxscript')}")
     return cached(output, [sys.executable, "-c", RUN_ONNXSCRIPT, folder / model.file, output], needs="onnxscript")
+
+
+def make_with_onnxsim(model: Model, folder: Path) -> Path:
+    require("onnxsim")
+    output = cache_path(model, folder, f"onnxsim-{version('onnxsim')}")
+    return cached(output, [sys.executable, "-m", "onnxsim", folder / model.file, output], needs="onnxsim")
 
 
 def require(package: str) -> None:

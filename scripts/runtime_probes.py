@@ -114,6 +114,18 @@ def layers(batch: int, length: int) -> Iterator[Probe]:
     yield probe("ms.DynamicQuantizeMatMul", [x, rng.integers(-64, 64, (WIDTH, WIDTH), np.int8).view(Stored), vector])
 
 
+def recurrences(batch: int, length: int) -> Iterator[Probe]:
+    x, gates = floats(batch, length, WIDTH), rng.random((batch, length, HEADS), np.float32)
+    for groups, past, rate in itertools.product((1, 2, HEADS), (None, floats(batch, HEADS, 8, SIZE)), ([], [gates])):
+        keys = floats(batch, length, groups * 8) / 3
+        said = {"q_num_heads": groups, "kv_num_heads": HEADS, "update_rule": "gated_delta" if rate else "gated"}
+        yield probe("ms.LinearAttention", [-keys, keys, x, past, -gates, *rate], "y,state", scale=1.0, **said)
+    for past in ([], [floats(batch, WIDTH, 4)]):
+        inputs = [floats(batch, WIDTH, length), weight(WIDTH, 1, 5), weight(WIDTH), *past]
+        yield probe("ms.CausalConvWithState", inputs, "y,state")
+    yield probe("ms.GatedRMSNorm", [x, weight(SIZE), -x], activation="silu", epsilon=1e-6)
+
+
 def limits() -> Iterator[Probe]:
     """Each opset and IR version; and each mark, which must load exactly where its opset does."""
     newest = LIMITS[max(LIMITS)]
@@ -131,4 +143,5 @@ def probes() -> Iterator[Probe]:
     for batch, length, past in SIZES:
         yield from attention(batch, length, past)
         yield from layers(batch, length)
+        yield from recurrences(batch, length)
     yield from limits()

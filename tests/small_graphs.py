@@ -31,7 +31,7 @@ def _constant(text, rng):
     return data if data.dtype.kind == "b" else data.astype(np.int64)
 
 
-def graph(inputs, body, opset=18, **weights):
+def graph(inputs, body, opset=18, sizes=SIZES[-1], **weights):
     rng = np.random.default_rng(0)
 
     def name_constant(match):
@@ -44,7 +44,7 @@ def graph(inputs, body, opset=18, **weights):
     body = re.sub(r"(?<=[\w>])\([^()]*\)", name_constants, body).replace(";", "\n")
     outputs = sorted(set(re.findall(r"\by\d?\b", body)))
     model = model_of(f"g ({inputs}) => ({', '.join(outputs)}) {{ {body} }}", opset, **weights)
-    results = session_of(model).run(None, feeds_for(model, SIZES[-1]))
+    results = session_of(model).run(None, feeds_for(model, sizes))
     for output, result in zip(model.graph.output, results):
         dtype = onnx.helper.np_dtype_to_tensor_dtype(result.dtype)
         output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, dtype, [None] * result.ndim))

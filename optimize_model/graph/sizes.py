@@ -19,6 +19,7 @@ class Sizes:
         self._positive: set[Atom] = set()
         self._nonnegative: list[Dim] = []
         self._lessons = 0
+        self.learns_caps: bool = outer.learns_caps if outer else True  # not where a rewrite may lift them
 
     @property
     def version(self) -> int:
@@ -78,7 +79,7 @@ class Sizes:
     def learn_broadcast(self, a: Dim, b: Dim) -> None:
         """Two sizes broadcast, so they are equal unless one is 1."""
         for one, other in ((a, b), (b, a)):
-            if (cap := _cap_on(one, other)) is not None:
+            if self.learns_caps and (cap := _cap_on(one, other)) is not None:
                 self.learn_at_most(one, cap)
         if a != b and self.at_most(2, a) and self.at_most(2, b):
             self.learn_equal(a, b)

@@ -23,12 +23,16 @@ NODES = {
     "ms.DynamicQuantizeMatMul": ("t u f", ""),
     "ms.MatMulIntegerToFloat": ("t u f f", ""),
     "ms.MatMulNBits": ("t u t", "K=16, N=16, bits=8, block_size=16"),
+    "ms.LinearAttention": ("t t t", "q_num_heads=1, kv_num_heads=1"),
+    "ms.CausalConvWithState": ("t t", ""),
+    "ms.GatedRMSNorm": ("t t t", ""),
     "ms.QAttention": ("t u f f f", "num_heads=1"),
     **dict.fromkeys(["ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization"], ("t t t", "")),
     **dict.fromkeys(["LayerNormalization", "RMSNormalization", "ms.BiasGelu", "ms.FusedMatMul"], ("t t", "")),
     **dict.fromkeys(["Gelu", "ms.Gelu", "ms.QuickGelu", "ms.FastGelu"], ("t", "")),
 }
-OUTPUTS = {"ms.GroupQueryAttention": "y, y2, y3", "ms.EmbedLayerNormalization": "y, y2"}
+OUTPUTS = dict.fromkeys(["ms.LinearAttention", "ms.CausalConvWithState"], "y, y2")
+OUTPUTS |= {"ms.GroupQueryAttention": "y, y2, y3", "ms.EmbedLayerNormalization": "y, y2"}
 TYPES = {"b": "bool", "f": "float", "u": "uint8", "i": "int32", "l": "int64"}
 
 

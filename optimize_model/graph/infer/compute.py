@@ -116,7 +116,10 @@ def _convolved_image(call: Call) -> Shape:
 def _conv(call: Call) -> Inferred:
     image, weight = _convolved_image(call), call.shape(1)
     call.require_equal(image[1], weight[1] * call.attribute("group", 1))
-    return (image[0], weight[0], *convolved(call, image[2:], weight[2:]))
+    sides = convolved(call, image[2:], weight[2:])
+    if call.trusted and len(sides) == 1 and weight[1] == 1 and call.attribute("group", 1) > 1:
+        call.sizes.learn_at_most(1, sides[0])  # so a short convolution's state is as long as its taps need
+    return (image[0], weight[0], *sides)
 
 
 @infers("ConvTranspose")

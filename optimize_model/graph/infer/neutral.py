@@ -29,3 +29,22 @@ def _with_cache(call: Call, result: Shape, new: Shape, past_input: int) -> Infer
 @infers("core.Attention")
 def _neutral_attention(call: Call) -> Inferred:
     return attention_shapes(call, call.attribute("heads"), call.attribute("kv_heads"), past_input=PAST_KEY)
+
+
+@infers("core.ShortConv")
+def short_convolution_shapes(call: Call) -> Inferred:
+    """Input (B, C, S), weights (C, 1, K), bias and past; the output, and the last K - 1 inputs."""
+    return [call.shape(), (*call.shape()[:2], call.shape(1)[2] - 1)]
+
+
+def recurrence_shapes(call: Call, heads: int, key_heads: int, *, value_major: bool = False) -> Inferred:
+    """Query, key and value, each (B, S, channels), then past, decay and rate; the output, and the last state."""
+    key, value = call.shape(1), call.shape(2)
+    sizes = call.sizes.floor_divide(key[2], key_heads), call.sizes.floor_divide(value[2], heads)
+    return [value, (value[0], heads, *(reversed(sizes) if value_major else sizes))]
+
+
+@infers("core.Recurrence")
+def _neutral_recurrence(call: Call) -> Inferred:
+    heads, key_heads, value_major = map(call.attribute, ("heads", "key_heads", "value_major"))
+    return recurrence_shapes(call, heads, key_heads, value_major=value_major)

@@ -45,7 +45,8 @@ _WITH_FLOAT16 = (_CHEAP | _LAYERS | {name for name, record in OPERATORS.items() 
 }
 _SUMS = frozenset({"CumSum", "ReduceL1", "ReduceL2", "ReduceProd", "ReduceSum", "ReduceSumSquare"})
 # An angle of 3000 has no fraction left in float16, and a bucket or an index depends on the last digit.
-_NEED_EVERY_DIGIT = frozenset({"Ceil", "Cos", "Floor", "Mod", "Range", "Round", "Sin", "Tan"})
+# A recurrent state would be rounded at every step, and a slow decay lost in that.
+_NEED_EVERY_DIGIT = frozenset({"Ceil", "Cos", "Floor", "Mod", "Range", "Round", "Sin", "Tan", "core.Recurrence"})
 
 
 def is_float32(value: ir.Value | None) -> bool:

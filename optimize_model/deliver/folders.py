@@ -14,6 +14,7 @@ from ..storage import copy_atomically, entry, make_folder, side_files
 from ..storage.parsing import parse, reading
 from . import manifest
 from .deliverable import Deliverable
+from .exported_model import deliverable_for
 from .report import is_report
 from .result import Outcome
 
@@ -60,8 +61,10 @@ class Folder:
 
     def deliverables(self) -> list[Deliverable]:
         return [
-            Deliverable(
-                group, {part: self._output and self.placed(part.path) for export in group for part in export.parts}
+            deliverable_for(
+                group,
+                {part: self._output and self.placed(part.path) for export in group for part in export.parts},
+                whole=True,
             )
             for group in self._groups
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from pathlib import Path
 
 import onnx
 
+from ..errors import InputError
 from ..storage import load_model
-from .settings import Settings
+from .settings import Settings, read_json
 from .signature import Signature, read_signature
 
 Source = Path | onnx.ModelProto
@@ -31,6 +33,7 @@ class Duty(StrEnum):
     EMBEDDING = "embedding"
     BACKBONE = "backbone"  # A decoder without its embedding and its output layer.
     HEAD = "head"
+    OTHER = "other"
 
 
 # The names by which loaders find the graphs: Optimum's, transformers.js's and transformers'.
@@ -46,6 +49,8 @@ _STEMS = {
     "decode": Duty.STEP,
     "image_encoder": Duty.IMAGE_ENCODER,
     "connector": Duty.CONNECTOR,
+    "multi_modal_projector": Duty.CONNECTOR,
+    "embed_vision": Duty.CONNECTOR,
     "language_model": Duty.BACKBONE,
     "lm_head": Duty.HEAD,
 }
@@ -101,12 +106,24 @@ def exports_among(models: Iterable[Path]) -> list[Export]:
     return [Export(_parts(paths), Settings.beside(paths[0])) for paths in jobs.values()]
 
 
+def listed_beside(model: Path) -> dict[str, str]:
+    """By their files, the components in the export.json of transformers' exporter. Other tools use that name too."""
+    with contextlib.suppress(InputError, AttributeError, KeyError, TypeError):
+        components = read_json(model.with_name("export.json"))["components"]
+        return {component["file"]: name for name, component in components.items()}
+    return {}
+
+
 def _job_of(path: Path) -> object:
     """Equal for the files of one job."""
+    if path.name in listed_beside(path):
+        return path.parent
     return (path.parent, found[2]) if (found := _NAME.fullmatch(path.stem)) else path
 
 
 def _parts(paths: list[Path]) -> tuple[Part, ...]:
     if len(paths) == 1:
         return (Part(paths[0]),)
-    return tuple(Part(path, _STEMS[found[1]]) for path in paths if (found := _NAME.fullmatch(path.stem)))
+    listed = listed_beside(paths[0])
+    names = (_NAME.fullmatch(listed.get(path.name, path.stem)) for path in paths)
+    return tuple(Part(path, _STEMS[found[1]] if found else Duty.OTHER) for path, found in zip(paths, names))

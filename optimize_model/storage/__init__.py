@@ -14,7 +14,7 @@ from .files import (
 from .loading import load_model
 from .names import UniqueNames
 from .parsing import side_files, stored_size
-from .staging import Staged, stage
+from .staging import Staged, stage, stored_weights
 from .traversal import subgraphs
 from .weights import fingerprint, release
 
@@ -35,6 +35,7 @@ __all__ = [
     "side_files",
     "stage",
     "stored_size",
+    "stored_weights",
     "subgraphs",
     "write_atomically",
 ]

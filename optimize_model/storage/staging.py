@@ -14,42 +14,67 @@ import onnx_ir as ir
 from ..errors import InputError
 from . import limits, wire
 from .files import entry, flush_to_disk, is_among, scratch_folder, writing
-from .loading import SOURCE_KEY
+from .loading import SOURCE_KEY, load_model
 from .parsing import side_files
-from .writing import Serialized, write_pieces
+from .weights import fingerprint, span_of
+from .writing import Borrowed, Serialized, write_pieces
 
 
 @contextlib.contextmanager
 def stage(
-    model: ir.Model, destination: Path | None, *, external_data: bool | str = False, keep: Iterable[Path] = ()
+    model: ir.Model,
+    destination: Path | None,
+    *,
+    external_data: bool | str = False,
+    keep: Iterable[Path] = (),
+    borrowed: Borrowed | None = None,
 ) -> Iterator["Staged"]:
     """Writes the model beside `destination`, or in the system's temporary folder. Only `commit` makes it last.
 
     `external_data` forces a data file; a string is also the suffix of its name. It never takes the name of the
-    input, of a file that another model needs, or of one to `keep`.
+    input, of a file that another model needs, or of one to `keep`. A model with `borrowed` weights loads only
+    once it is committed, beside their file.
     """
     with scratch_folder(destination) as folder:
         with writing(destination):
-            staged = Staged(model, folder, destination, external_data, list(keep))
+            staged = Staged(Serialized(model, borrowed), model.meta.get(SOURCE_KEY), folder, destination, list(keep))
+            staged.write(external_data)
         yield staged
+
+
+def stored_weights(path: Path) -> Borrowed:
+    """The weights in the data files beside a model, which another model in that folder may refer to."""
+    tensors = (value.const_value for value in load_model(path).graph.initializers.values())
+    spans = ((tensor, span) for tensor in tensors if tensor is not None and (span := span_of(tensor)))
+    names = {file.resolve(): file.name for file in side_files(path) if file.parent == path.parent}
+    return {
+        fingerprint(tensor): (names[file], span.start)
+        for tensor, span in spans
+        if (file := span.file.path.resolve()) in names
+    }
 
 
 class Staged:
     """A model that is complete on disk. `path` can be loaded, and follows the model when it is committed."""
 
     def __init__(
-        self, model: ir.Model, folder: Path, destination: Path | None, external_data: bool | str, keep: list[Path]
+        self, serialized: Serialized, source: Path | None, folder: Path, destination: Path | None, keep: list[Path]
     ) -> None:
         self.path = folder / "model.onnx"
         self._destination = destination
-        self._source: Path | None = model.meta.get(SOURCE_KEY)
+        self._source = source
         self._keep = [*keep, *filter(None, [self._source])]
-        self._serialized = serialized = Serialized(model)
+        self._serialized = serialized
         self._side: Path | None = None
-        graph = serialized.single_file()
+        self._ending = "_data"
         self.size = 0
-        if serialized.side_file and (external_data or wire.size_of(graph) > limits.MAX_SINGLE_FILE_BYTES):
-            self._side = folder / self._choose_side_name(external_data if isinstance(external_data, str) else "_data")
+
+    def write(self, external_data: bool | str) -> None:
+        serialized = self._serialized
+        graph = serialized.single_file()
+        if serialized.has_weights and (external_data or wire.size_of(graph) > limits.MAX_SINGLE_FILE_BYTES):
+            self._ending = external_data if isinstance(external_data, str) else self._ending
+            self._side = self.path.with_name(self._choose_side_name())
             graph = serialized.graph_file(self._side.name)
             write_pieces(self._side, serialized.side_file)
             self.size += wire.size_of(serialized.side_file)
@@ -67,6 +92,11 @@ class Staged:
             raise ValueError("this model has no destination, or is there already")
         with writing(destination):
             old_sides = _named_by(destination)
+            # A neighbour that used the usual name may have been replaced since.
+            if self._side is not None and (name := self._choose_side_name()) != self._side.name:
+                self._side = self._side.rename(self._side.with_name(name))
+                self.path.unlink()
+                write_pieces(self.path, self._serialized.graph_file(name))
             if destination.exists():  # only then could a power cut lose something
                 for file in filter(None, (self.path, self._side)):
                     flush_to_disk(file)
@@ -106,11 +136,11 @@ class Staged:
             os.replace(self.path, destination)
             bridge.unlink()
 
-    def _choose_side_name(self, ending: str) -> str:
+    def _choose_side_name(self) -> str:
         if self._destination is None:
-            return f"{self.path.name}{ending}"
+            return f"{self.path.name}{self._ending}"
         # The name is stored in the graph, which takes UTF-8 only.
-        usual = f"{self._destination.name}{ending}".encode(errors="replace").decode()
+        usual = f"{self._destination.name}{self._ending}".encode(errors="replace").decode()
         names = itertools.chain([usual], (f"{usual}_{number}" for number in itertools.count(1)))
         return next(name for name in names if not self._used_by_another_model(self._destination.with_name(name)))
 

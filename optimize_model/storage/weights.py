@@ -79,7 +79,7 @@ class Span:
 
 def release(tensor: ir.TensorProtocol) -> None:
     """Gives back the memory that reading a mapped tensor took. Its arrays stay valid."""
-    if span := _span_of(tensor):
+    if span := span_of(tensor):
         span.file.drop_pages(span.start, span.end)
 
 
@@ -96,7 +96,7 @@ def fingerprint(tensor: ir.TensorProtocol) -> bytes:
 
 def stream(tensor: ir.TensorProtocol) -> Iterator[memoryview]:
     """The tensor's bytes as ONNX stores them, leaving no mapped page resident."""
-    if span := _span_of(tensor):
+    if span := span_of(tensor):
         view = span.view()
         for offset in range(0, len(view), CHUNK_BYTES):
             yield view[offset : offset + CHUNK_BYTES]
@@ -113,7 +113,7 @@ def stream(tensor: ir.TensorProtocol) -> Iterator[memoryview]:
             _drop_pages(mapping, 0, len(mapping))
 
 
-def _span_of(tensor: ir.TensorProtocol) -> Span | None:
+def span_of(tensor: ir.TensorProtocol) -> Span | None:
     return tensor.raw if isinstance(tensor, ir.Tensor) and isinstance(tensor.raw, Span) else None
 
 

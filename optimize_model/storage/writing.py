@@ -1,7 +1,7 @@
 """Serializes a model around its weights, which pass through one at a time."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import onnx
@@ -9,29 +9,39 @@ import onnx_ir as ir
 
 from . import wire
 from .traversal import replace_tensors
-from .weights import stream
+from .weights import fingerprint, stream
 
 # Smaller tensors stay in the graph, where shape inference can read them.
 MIN_WEIGHT_BYTES = 1024
 # A runtime can map a tensor that starts on a page; Windows counts in 64 KiB.
 _PAGE, _MIN_PAGE_ALIGNED_BYTES, _CACHE_LINE = 1 << 16, 1 << 20, 64
 
+Borrowed = Mapping[bytes, tuple[str, int]]
+"""By its fingerprint, the name of the data file and the offset at which another model stores a weight."""
+
 
 class Serialized:
     """A model as its graph's bytes and its weights, from which either layout can be put together."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, borrowed: Borrowed | None = None) -> None:
         self._marker = os.urandom(16)
         self._weights: list[ir.TensorProtocol] = []
         self._graph = self._serialize_graph(model)
-        self._offsets: list[int] = []
+        self._places: list[tuple[str | None, int]] = []  # without a name in its own data file
         self.side_file: list[wire.Piece] = []
         end = 0
         for weight in self._weights:
+            if borrowed and (place := borrowed.get(fingerprint(weight))):
+                self._places.append(place)
+                continue
             padding = -end % (_PAGE if weight.nbytes >= _MIN_PAGE_ALIGNED_BYTES else _CACHE_LINE)
-            self._offsets.append(end + padding)
+            self._places.append((None, end + padding))
             self.side_file += [bytes(padding), weight]
             end += padding + weight.nbytes
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self._weights)
 
     def without_weights(self) -> bytes:
         """A model in which each weight has its type and shape, but not its numbers."""
@@ -45,7 +55,8 @@ class Serialized:
 
         def reference(index: int) -> list[wire.Piece]:
             fields = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
-            entries = {"location": side_name, "offset": self._offsets[index], "length": self._weights[index].nbytes}
+            name, offset = self._places[index]
+            entries = {"location": name or side_name, "offset": offset, "length": self._weights[index].nbytes}
             for key, value in entries.items():
                 fields.external_data.add(key=key, value=str(value))
             return [fields.SerializeToString()]

@@ -85,11 +85,13 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
     type=path,
     help="Real inputs (text, images, audio or .npz) for calibration, accuracy, verification and timing.",
 )
+@click.option("--data-field", metavar="NAME", help="The field of --data to read, or two with a comma for pairs.")
+@click.option("--data-label", metavar="NAME", help="The field of --data with the right answers.")
 @click.option(
     "--max-loss",
     metavar="LOSS",
     type=float,
-    help="With --data: write the cheapest model within this loss (KL, 1 - cosine, labels changed, PSNR), or fail.",
+    help="Write the cheapest model within this loss (KL, 1 - cosine, labels changed, PSNR), or fail.",
 )
 @_switch("--float16", help="Compute in half precision, for GPUs.")
 @_switch("--float16-io", help="The same, with float16 inputs and outputs.")

@@ -16,23 +16,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..deliver.report import Entry
+from ..measure.sameness.result import NOT_MEASURED
+from .accuracy import accuracy_lines
 
 _BLOCKS_SHOWN = 8
 _OPERATORS_SHOWN = 6
 _LAYERS_SHOWN = 3
 _LOG_SECONDS = 15
-_FIGURES = {
-    "kl_divergence": "KL divergence {:.3g}",
-    "same_next_token": "same next token {:.1%}",
-    "labels_kept": "labels kept {:.1%}",
-    "cosine": "cosine {:.4f}",
-    "lowest_cosine": "lowest {:.4f}",
-    "nearest_neighbours_kept": "nearest neighbours kept {:.1%}",
-    "pairs_kept_in_order": "pairs of scores kept in order {:.1%}",
-    "largest_score_change": "largest change of a score {:.3g}",
-    "psnr_db": "PSNR {:.1f} dB",
-    "relative_rms_error": "relative RMS error {:.3g}",
-}
 
 
 class _Console(Console):
@@ -98,25 +88,30 @@ class Display:
         is_named = one_of_many or len(entries) > 1
         for entry in entries:
             if result := entry["result"]:
-                self._model(entry, result, f"{entry['input']}: " if is_named else "")
+                self._model(entry, result, f"{entry['input']}: " if is_named else "", len(entries) == 1)
                 if is_named:
                     self._out.print()
+        measured = [entry["result"]["accuracy"] for entry in entries if entry["result"] and entry["result"]["accuracy"]]
+        if len(entries) > 1:
+            for accuracy in {accuracy["loss"]: accuracy for accuracy in measured}.values():
+                self.accuracy(accuracy, "accuracy of the whole job")
         if error := entries[-1]["error"]:
             is_clear = not one_of_many or any(entry["input"] in error for entry in entries)
             self.error(error if is_clear else f"{', '.join(entry['input'] for entry in entries)}: {error}")
 
-    def _model(self, entry: Entry, result: dict[str, Any], subject: str) -> None:
+    def _model(self, entry: Entry, result: dict[str, Any], subject: str, is_alone: bool) -> None:
         title = f"{entry['input']} ({result['model_type']}, for {result['target']})"
         self._out.print(self._text(title, "bold"), soft_wrap=True)
         self._out.print(self._table(result["before"], result["after"]))
-        self._findings(result)
+        self._findings(result, is_alone)
         if not entry["error"]:
             outcome = ("written", entry["output"]) if entry["written"] else ("dry run", "nothing written")
             self._line(outcome[0], f"{outcome[1]} in {result['seconds']:.1f} s", "bold")
         for warning in result["warnings"]:
             self.warning(subject + warning)
-        if result["verification"]["status"] == "unverified":
-            self.warning(f"{subject}the result is unverified: {result['verification']['reason']}")
+        check = result["verification"]
+        if check["status"] == "unverified" and not check["reason"].startswith(NOT_MEASURED):
+            self.warning(f"{subject}the result is unverified: {check['reason']}")
 
     def summary(self, entries: list[Entry], copied: int) -> None:
         failed = [entry["input"] for entry in entries if entry["error"]]
@@ -137,7 +132,7 @@ class Display:
         table.add_row("Size", decimal(before["size"]), decimal(after["size"]))
         return table
 
-    def _findings(self, result: dict[str, Any]) -> None:
+    def _findings(self, result: dict[str, Any], is_alone: bool) -> None:
         if self._verbose:
             self._line("rules", ", ".join(f"{name} {count}" for name, count in result["rules"].items()) or "none fired")
         fused, left = result["attention"]["fused"], result["attention"]["left"]
@@ -158,17 +153,18 @@ class Display:
             self._line(flag, change, "magenta")
         for note in result["notes"]:
             self._line("note", note)
-        self._verification(result["verification"])
+        self._verification(result["verification"], "--quantize" in result["changes"])
         if accuracy := result["accuracy"]:
-            self._accuracy(accuracy)
+            if is_alone:
+                self.accuracy(accuracy)
+            for layer in accuracy["costliest_layers"][: None if self._verbose else _LAYERS_SHOWN]:
+                self._line("  costliest", f"about {layer['share']:.0%} of the loss: {layer['node']}, {layer['form']}")
         if timing := result["timing"]:
             self._timing(timing)
 
-    def _accuracy(self, accuracy: dict[str, Any]) -> None:
-        figures = ", ".join(_FIGURES[name].format(figure) for name, figure in accuracy["figures"].items())
-        self._line("accuracy", f"{figures}, on {accuracy['count']:,} held-out {accuracy['unit']}")
-        for layer in accuracy["costliest_layers"][: None if self._verbose else _LAYERS_SHOWN]:
-            self._line("  costliest", f"about {layer['share']:.0%} of the loss: {layer['node']}, {layer['form']}")
+    def accuracy(self, accuracy: dict[str, Any], title: str = "accuracy") -> None:
+        for label, line in accuracy_lines(accuracy, title):
+            self._line(label, line)
 
     def _timing(self, timing: dict[str, Any]) -> None:
         times = f"{_milliseconds(timing['before_ms'])} before, {_milliseconds(timing['after_ms'])} after"
@@ -190,15 +186,19 @@ class Display:
             which = ", ".join(names) if self._verbose else f"{len(names)} of {len(kernels)}"
             self._line("  expected kernel", f"{which}: {kernel}" + (f" ({advice})" if advice else ""))
 
-    def _verification(self, check: dict[str, Any]) -> None:
+    def _verification(self, check: dict[str, Any], is_quantized: bool) -> None:
         if check["status"] == "passed":
             difference = f"largest difference {check['largest_difference']:.1e} of an output's largest magnitude,"
+            if is_quantized:
+                difference = "the rewrites are right in full precision, and the quantized model runs,"
             label = "verified" if check["on_target"] else "verified on the CPU only"
             self._line(label, f"{difference} over {check['samples']} samples, on {check['where']}", "green")
             if check["reason"]:
                 self._line("note", check["reason"])
         elif check["status"] == "skipped":
             self._line("unverified", check["reason"], "yellow")
+        elif check["reason"].startswith(NOT_MEASURED):
+            self._line(NOT_MEASURED, check["reason"].removeprefix(f"{NOT_MEASURED}: "), "yellow")
 
     def _line(self, label: str, message: str, style: str = "cyan", console: Console | None = None) -> None:
         (console or self._out).print(Text.assemble((f"{label}:", style), " ", self._text(message)), soft_wrap=True)

@@ -11,19 +11,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..config import Config
-from ..errors import InternalError, NotFusedError, OptimizeError, OutputError, VerificationError
+from ..errors import InternalError, NotFusedError, OptimizeError, OptionError, OutputError, VerificationError
+from ..measure.loss import Meter
+from ..measure.sameness.result import NOT_MEASURED
 from ..measure.timing import NotTimed, benchmark
 from ..models.export import Export, Part, Source
-from ..notes import warning
+from ..notes import Note, warning
 from ..passes import tradeoffs
 from ..passes.rewriting import target_of
 from ..progress import Progress
 from ..runtime.process import free_dropped_sessions
+from ..search.calibration import costliest_layers
 from ..search.candidate import Build, Candidate
 from ..search.loop import search
-from ..search.loss import held_out_accuracy
+from ..search.loss import held_out_finding
 from ..search.original import Original
-from ..search.task import read_data
 from ..storage import check_writable, side_files
 from ..storage.files import refuse_to_overwrite
 from .call import Call
@@ -92,39 +94,76 @@ def _first_candidate(
     deliverable: Deliverable, export: Export, call: Call, progress: Progress, files: contextlib.ExitStack
 ) -> Candidate:
     builds, request, names = [], call.request, unmade(deliverable)
-    for part in export.parts:
-        config, destination = deliverable.plan(part, call)
+    plans = {part: deliverable.plan(part, call) for part in export.parts}
+    meter = Meter(
+        export,
+        request.data,
+        target_of(plans[export.parts[0]][0]),
+        metric=request.metric,
+        field=request.data_field,
+        label=request.data_label,
+        longest=min(filter(None, (config.context_length for config, _ in plans.values())), default=None),
+        step=progress.step,
+    )
+    for part, (config, destination) in plans.items():
         own = progress.about(Path(names[part].input).name) if len(names) > 1 else progress
-        original = Original(part, destination, request, target_of(config), own, files)
+        original = Original(part, destination, request, target_of(config), meter, own, files)
         if destination:
             weights = side_files(part.source) if isinstance(part.source, Path) else []
             refuse_to_overwrite("the output", destination, [*weights, *call.files_given])
             check_writable(destination)
-        if isinstance(request.data, Path):
-            read_data(original, request.data)
         if not request.replays and tradeoffs.tolerance(config):
-            is_calibrated = bool(config.quantize and original.data)
-            config = replace(config, calibrated=is_calibrated, fitted_to=tuple(request.inputs_given()))
+            config = replace(config, fitted_to=tuple(request.inputs_given()))
         builds.append(Build(original, config))
-    return Candidate(tuple(builds))
+    first = Candidate(tuple(builds))
+    if request.data is not None:
+        builds[0].original.notes.append(Note("data-read", f"read {meter.describe()}"))
+    if request.max_loss is not None and not meter.has("held-out"):
+        raise OptionError(f"--max-loss cannot be measured: {meter.obstacle or '--data holds one sample; give more'}")
+    is_fitted = not request.replays and (request.data is not None or request.max_loss is not None)
+    return first.calibrated() if is_fitted else first
 
 
 def _judge(best: Candidate, outcomes: Mapping[Part, Outcome], results: dict[Build, Result]) -> None:
     """Gives each build its result. Raises the first reason not to write them."""
+    finding = held_out_finding(best)
     for build in best.builds:
         original, request = build.original, build.original.request
-        outcome, failed = outcomes[original.part], build.verdict.status == "failed"
-        accuracy, too_lossy = (None, None) if best.failure else held_out_accuracy(build)
-        results[build] = outcome.result = result = replace(describe(build), accuracy=accuracy)
+        results[build] = outcomes[original.part].result = result = describe(build)
+        if finding.accuracy and original.part in best.meter.parts:
+            result.accuracy = replace(finding.accuracy, costliest_layers=costliest_layers(original, build.config))
+            if build.config.quantize and build.verdict.status == "passed":  # Its figure would only distract.
+                result.verification = replace(build.verdict, reason="")
+        elif best.is_measured and not best.failure:
+            _admit_unmeasured(build, result, finding.obstacle or "the job does not run this graph")
         if request.is_timed and not best.failure:
             _time(build, result)
-        subject = f"{outcome.input}: " if len(outcomes) > 1 else ""
-        if failed:
+        subject = f"{outcomes[original.part].input}: " if len(outcomes) > 1 else ""
+        if build.verdict.status == "failed":
             raise VerificationError(f"{subject}results differ: {best.failure}", result)
-        if reason := too_lossy or (request.strict and next(iter(build.written.rewritten.crashes), None)):
-            raise VerificationError(subject + reason, result)
+        if request.strict and (crash := next(iter(build.written.rewritten.crashes), None)):
+            raise VerificationError(subject + crash, result)
         if request.require_fused and result.shortfalls:
             raise NotFusedError(f"{subject}not fully optimized: {'; '.join(result.shortfalls)}", result)
+        if (
+            request.strict
+            and request.require_fused
+            and build.verdict.status == "unverified"
+            and not build.verdict.samples
+        ):
+            raise VerificationError(f"{subject}--strict needs a result that ran, and {build.verdict.reason}", result)
+    result.coded_notes += filter(None, [finding.warning])
+    if finding.refusal:
+        raise VerificationError(finding.refusal, result)
+
+
+def _admit_unmeasured(build: Build, result: Result, obstacle: str) -> None:
+    """That a quantized model runs is no verification."""
+    text = f"{NOT_MEASURED}: {obstacle}"
+    result.coded_notes.append(warning("accuracy-not-measured", text))
+    if build.config.quantize and result.verification.status == "passed":
+        reason = "; ".join(filter(None, [text, result.verification.reason]))
+        result.verification = replace(result.verification, status="unverified", reason=reason)
 
 
 def _time(build: Build, result: Result) -> None:

@@ -8,6 +8,7 @@ import onnx
 
 from ..config import Config, FusionOptions
 from ..errors import InternalError
+from ..measure.loss import Metric
 from ..progress import Progress
 from .call import Call
 from .result import Result
@@ -30,7 +31,10 @@ def optimize(
     verify: bool = True,
     sample_inputs: PathLike | None = None,
     data: PathLike | Iterable[Any] | None = None,
+    data_field: str | None = None,
+    data_label: str | None = None,
     max_loss: float | None = None,
+    metric: Metric | None = None,
     require_fused: bool = False,
     benchmark: bool = False,
     external_data: bool | Literal[".data"] = False,

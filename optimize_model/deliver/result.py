@@ -11,7 +11,7 @@ import onnx
 from ..config import Config
 from ..errors import OptimizeError
 from ..fusions.attention.census import Blocks
-from ..measure.accuracy import Accuracy
+from ..measure.loss import Accuracy
 from ..measure.sameness import Verification
 from ..measure.timing import Timing
 from ..models import handlers
@@ -55,7 +55,7 @@ class Result:
     verification: Verification
     timing: Timing | None = None
     accuracy: Accuracy | None = None
-    """What a lossy flag cost on `data`."""
+    """What a lossy flag cost the whole job, so the same for all graphs of an export."""
     seconds: float = 0.0
     model: onnx.ModelProto | None = field(default=None, repr=False)
     """The optimized model, if it was not asked for as a file."""

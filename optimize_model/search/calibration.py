@@ -8,19 +8,17 @@ import numpy as np
 
 from ..config import Config
 from ..errors import InputError
-from ..measure.accuracy import LayerCost
 from ..measure.calibration import Calibration, Probes, calibrate
+from ..measure.loss import LayerCost
 from ..models.signature import Role
 from ..passes import tradeoffs
 from ..passes.actions import Actions
 from ..passes.quantize.recipes import Recipes
 from ..passes.rewriting import before_quantizing
 from ..passes.table import names_after_quantizing
-from ..runtime.feeds import Feeds
 from ..runtime.noise import fix_noise
 from ..runtime.process import Refused
 from .original import Original
-from .task import task_for
 
 _COSTLIEST_SHOWN = 5
 
@@ -47,7 +45,7 @@ def calibration_for(original: Original, config: Config) -> Calibration | None:
 
 def level_of(original: Original, config: Config, calibration: Calibration) -> int:
     if config.level is None:
-        return calibration.allocation.balanced(task_for(original).negligible)
+        return calibration.allocation.balanced(original.meter.distance(original.part).negligible)
     return max(0, min(config.level, len(calibration.allocation.losses) - 1))
 
 
@@ -68,30 +66,37 @@ def costliest_layers(original: Original, config: Config) -> list[LayerCost]:
     ]
 
 
+def most_precise_layers(original: Original, config: Config) -> str:
+    """Those that have not got their cheapest form, the costliest first."""
+    if (calibration := calibration_for(original, config)) is None:
+        return ""
+    cheapest, chosen = map(calibration.allocation.choices, (0, level_of(original, config, calibration)))
+    raised = [weight for weight in chosen if chosen[weight] is not cheapest[weight]]
+    raised.sort(key=lambda weight: -weight.loss(cheapest[weight]))
+    named = [f"{weight.name} ({chosen[weight].scheme or 'float'})" for weight in raised[:_COSTLIEST_SHOWN]]
+    return ", ".join(named) + (f", and {len(raised) - len(named)} more" if raised[len(named) :] else "") or "none"
+
+
 def _calibrate(original: Original, config: Config, in_float16: bool) -> Calibration | None:
+    meter, actions = original.meter, Actions(config, original.signature)
+    samples, probes, distance = meter.samples(original.part), meter.probes(original.part), meter.distance(original.part)
     original.progress("preparing calibration")
-    assert original.data is not None
-    task, data, actions = task_for(original), original.data, Actions(config, original.signature)
     fix_noise(model := original.load())  # calibration needs the same numbers in every run
     if (program := before_quantizing(model, actions)) is None:
         return None
-    switches = {spec.name: data.probes[0].feeds[spec.name] for spec in original.signature.with_role(Role.CACHE_BRANCH)}
+    switches = {spec.name: probes[0].feeds[spec.name] for spec in original.signature.with_role(Role.CACHE_BRANCH)}
     samples, probes = (
         [sample for sample in part if all(np.all(sample.feeds[name] == on) for name, on in switches.items())]
-        for part in (data.calibration, data.probes)
+        for part in (samples, probes)
     )
 
-    def distance(feeds: Feeds, want: np.ndarray, got: np.ndarray) -> float:
-        if want.shape != got.shape:  # Noise changed a predicted duration.
-            return 1.0
-        return float(task.distances(task.units(feeds, want), task.units(feeds, got)).mean())
-
+    output, of_first = distance.outputs[0], replace(distance, tasks=distance.tasks[:1])
     try:
         with np.errstate(all="ignore"):
             return calibrate(
                 program,
                 samples,
-                Probes(probes, task.output, distance),
+                Probes(probes, output, lambda feeds, want, got: of_first(feeds, {output: want}, {output: got})),
                 original.scratch(),
                 bits=actions.bits,
                 in_float16=in_float16,
@@ -100,4 +105,4 @@ def _calibrate(original: Original, config: Config, in_float16: bool) -> Calibrat
                 step=original.progress.step,
             )
     except Refused as refusal:
-        raise InputError(f"cannot calibrate on {data.path}: {refusal}") from refusal
+        raise InputError(f"cannot calibrate: {refusal}") from refusal

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..config import EVERYTHING, Config
+from ..inputs.data.splits import Split
 from ..inputs.sampling import sampled_outputs
+from ..measure.loss import Measurement, Meter
 from ..measure.sameness import Verification
 from ..measure.timing import Loaded
 from ..models import handlers
+from ..models.export import Part
 from ..models.figures import Figures
 from ..passes import tradeoffs
 from ..passes.actions import Actions
@@ -111,6 +114,38 @@ class Candidate:
     builds: tuple[Build, ...]
     failure: str | None = None
     """Why it must not be written, once no proposer can mend it."""
+    _losses: dict[Split, Measurement] = field(default_factory=dict, repr=False)
+
+    @property
+    def meter(self) -> Meter:
+        return self.builds[0].original.meter
+
+    @property
+    def files(self) -> dict[Part, Path]:
+        return {build.original.part: build.path for build in self.builds}
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether its loss is asked for. Verification bounds what the lossy flags cost, but for --quantize."""
+        request, configs = self.builds[0].original.request, [build.config for build in self.builds]
+        is_asked = request.data is not None or request.max_loss is not None
+        if is_asked and any(map(tradeoffs.tolerance, configs)):
+            return True
+        return request.verify and any(config.quantize for config in configs)
+
+    def loss(self, split: Split) -> Measurement:
+        """Of the whole job, on the files that would be shipped. Raises Mismatch and OutOfMemory."""
+        if split not in self._losses:
+            self._losses[split] = self.meter.loss(self.files, split)
+        return self._losses[split]
+
+    def calibrated(self) -> Candidate:
+        """With each quantized graph fitted to what it is fed in the job."""
+        best = self
+        for build in self.builds:
+            if build.config.quantize and not build.config.calibrated and build.original.part in self.meter.parts:
+                best = best.amended(build, calibrated=True)
+        return best
 
     def swapped(self, build: Build) -> Candidate:
         return Candidate(tuple(build if other.original is build.original else other for other in self.builds))

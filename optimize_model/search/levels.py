@@ -1,54 +1,116 @@
-"""`--max-loss`: looks among calibration's levels for the cheapest one within the bound."""
+"""Looks among calibration's levels for the cheapest that are within `--max-loss`, or that leave the model sound."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-import numpy as np
-
-from ..measure.calibration import Calibration
+from ..measure.loss import Measurement
 from ..measure.sameness.result import Mismatch
-from .calibration import calibration_for, level_of
+from ..notes import Note
+from ..runtime.process import OutOfMemory
+from .calibration import calibration_for, level_of, most_precise_layers
 from .candidate import Build, Candidate
-from .loss import loss_of
-from .task import task_for
+
+Share = Callable[[Measurement], float]
+"""Of the loss that is allowed."""
 
 _MOST_TRIALS = 4
-# The held-out loss differs from that on the validation data by chance: this share of the budget is kept back for it.
-_LEAST_MARGIN, _MOST_MARGIN, _STANDARD_ERRORS = 0.05, 0.5, 2.0
 _CLOSE_ENOUGH = 0.94
+_SOUND = 0.6  # of the loss that would be broken
 
 
 def within_max_loss(best: Candidate) -> Iterator[Candidate]:
+    max_loss = best.builds[0].original.request.max_loss
+    yield cheapest(best, lambda found: found.cautious_share(max_loss))
+
+
+def keep_sound(best: Candidate) -> Iterator[Candidate]:
+    """A quantized job that is broken gets calibrated, which keeps its costly layers more precise."""
+    request = best.builds[0].original.request
+    if (
+        not any(build.config.quantize for build in best.builds)
+        or not best.is_measured
+        or not best.meter.has("validation")
+    ):
+        return
+    try:
+        breakage = best.loss("validation").breakage(request.max_loss)
+    except Mismatch as mismatch:
+        breakage = str(mismatch)
+    except OutOfMemory:
+        return
+    if breakage is None or any(build.verdict.status == "failed" and build.judgement.suspect for build in best.builds):
+        return
+    best = cheapest(best.calibrated(), lambda found: found.damage() / _SOUND, only_upwards=True)
     for build in best.builds:
-        if calibration := calibration_for(build.original, build.config):
-            yield (best := best.swapped(_cheapest(build, calibration)))
+        if layers := most_precise_layers(build.original, build.config):
+            text = f"as first quantized, {breakage}; so it was calibrated, and these layers are more precise: {layers}"
+            build.original.notes.append(Note("kept-more-precise", text))
+    yield best
 
 
-def _cheapest(build: Build, calibration: Calibration) -> Build:
+class _Rung(NamedTuple):
+    estimate: float
+    levels: dict[Build, int]
+
+
+def cheapest(best: Candidate, share: Share, *, only_upwards: bool = False) -> Candidate:
     """Estimates order the levels, and measurements on the validation data say what an estimate is worth."""
-    original, task = build.original, task_for(build.original)
-    assert original.data is not None and original.request.max_loss is not None
-    budget, level = task.from_option(original.request.max_loss), level_of(original, build.config, calibration)
-    estimates = [loss**task.power for loss in calibration.allocation.losses]
-    failed, passed = -1, len(estimates) - 1  # at the last level, all weights are floats
-    best = build.rival(build.config.amended(level=passed))
+    calibrated = [build for build in best.builds if calibration_for(build.original, build.config)]
+    if not calibrated or not best.meter.has("validation"):
+        return best
+    rungs, start = _ladder(best, calibrated)
+    power = best.meter.distance(calibrated[-1].original.part).power
+    estimates = [rung.estimate**power for rung in rungs]
+
+    def at(place: int) -> Candidate:
+        builds = {build: build.rival(build.config.amended(level=level)) for build, level in rungs[place].levels.items()}
+        return Candidate(tuple(builds.get(build, build) for build in best.builds))
+
+    failed, passed = start - 1 if only_upwards else -1, len(rungs) - 1  # at the last rung, all weights are floats
+    place, within = start, None
     for trial in range(1, _MOST_TRIALS + 1):
-        rival = build.rival(build.config.amended(level=level))
-        original.progress(f"searching within --max-loss, trial {trial} of {_MOST_TRIALS} at most")
+        best.builds[0].original.progress(f"searching for the precision that is needed, trial {trial}")
         try:
-            found = loss_of(rival, original.data.validation or original.data.probes)
+            used = share((rival := at(place)).loss("validation"))
         except Mismatch:
-            return rival  # Verification will name the cause.
-        loss = max(found.expected_loss, (found.expected_loss + found.loss) / 2)
-        margin = np.clip(_STANDARD_ERRORS * found.spread / max(loss, 1e-30), _LEAST_MARGIN, _MOST_MARGIN)
-        goal = budget * (1 - margin)
-        failed, passed, best = (failed, level, rival) if loss <= goal else (level, passed, best)
-        if passed <= failed + 1 or _CLOSE_ENOUGH * goal <= loss <= goal:
-            return best
+            used = 4.0
+        failed, passed, within = (failed, place, rival) if used <= 1 else (place, passed, within)
+        if passed <= failed + 1 or _CLOSE_ENOUGH <= used <= 1:
+            break
         aim = _CLOSE_ENOUGH ** (0.5 if trial < _MOST_TRIALS else 2)
-        allowed = estimates[level] * aim * goal / loss if loss else math.inf
-        if (level := next((at for at in range(failed + 1, passed) if estimates[at] <= allowed), passed)) == passed:
-            return best
-    return build.rival(build.config.amended(level=level)) if passed == len(estimates) - 1 else best
+        allowed = estimates[place] * aim / used if used > 0 else math.inf
+        if (place := next((p for p in range(failed + 1, passed) if estimates[p] <= allowed), passed)) == passed:
+            break
+    else:
+        return within or at(place)
+    return within or at(passed)
+
+
+def _ladder(best: Candidate, calibrated: list[Build]) -> tuple[list[_Rung], int]:
+    """Each rung makes the graph that loses most one level more precise. Also gives the rung of the present levels."""
+    losses, present = {}, 0.0
+    for build in calibrated:
+        calibration = calibration_for(build.original, build.config)
+        assert calibration is not None
+        own, level = calibration.allocation.losses, level_of(build.original, build.config, calibration)
+        scale = _scale(best, build, own[level]) if len(calibrated) > 1 else 1.0
+        losses[build], present = [loss * scale for loss in own], max(present, own[level] * scale)
+    levels, rungs = dict.fromkeys(calibrated, 0), []
+    while True:
+        rungs.append(_Rung(max(losses[build][level] for build, level in levels.items()), dict(levels)))
+        if not (below_top := [build for build, level in levels.items() if level + 1 < len(losses[build])]):
+            return rungs, next(place for place, rung in enumerate(rungs) if rung.estimate <= present)
+        levels[max(below_top, key=lambda build: losses[build][levels[build]])] += 1
+
+
+def _scale(best: Candidate, build: Build, estimate: float) -> float:
+    """A decoder's estimates are the job's KL divergence already. What an encoder's cost the job is measured."""
+    part = build.original.part
+    with contextlib.suppress(Mismatch):
+        if estimate and best.meter.is_encoder(part):
+            return best.meter.loss({part: build.path}, "validation").kl_divergence / estimate or 1.0
+    return 1.0

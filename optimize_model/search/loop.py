@@ -15,6 +15,7 @@ def proposers(request: Request) -> list[Proposer]:
     wanted = [
         (tuning.tune, request.tune),
         (levels.within_max_loss, request.max_loss is not None and not request.replays),
+        (levels.keep_sound, not request.replays),
         (repair.keep_sensitive_in_float32, not request.replays),
         (repair.mend, True),
     ]

@@ -1,61 +1,47 @@
-"""Measures on the data what the lossy flags of a build cost."""
+"""The one verdict on what the lossy flags cost an export's job, from the data that no search saw."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
-from ..measure.accuracy import Accuracy, Measurement, measure
+from ..measure.loss import Accuracy
 from ..measure.sameness.result import Mismatch
-from ..notes import warning
-from ..passes import tradeoffs
-from ..runtime.feeds import Sample
-from ..runtime.process import Refused
-from .calibration import costliest_layers
-from .candidate import Build
-from .task import original_session, session_of, task_for
+from ..notes import Note, warning
+from ..runtime.process import OutOfMemory
+from .candidate import Candidate
 
 
-def loss_of(build: Build, samples: Sequence[Sample]) -> Measurement:
-    """Raises Mismatch."""
-    original = build.original
-    if build.config.genai or build.config.last_token_logits:
-        build = build.rival(replace(build.config, last_token_logits=False, genai=False, context_length=None))
+class Finding(NamedTuple):
+    accuracy: Accuracy | None = None
+    obstacle: str = ""
+    """Why there is no accuracy."""
+    refusal: str | None = None
+    """Why the candidate must not be written."""
+    warning: Note | None = None
+
+
+def held_out_finding(best: Candidate) -> Finding:
+    request = best.builds[0].original.request
+    if best.failure or not best.is_measured:
+        return Finding()
+    if not best.meter.has("held-out"):
+        return Finding(obstacle=best.meter.obstacle or "--data holds one sample, so none is held out; give more")
     try:
-        session = session_of(original, build.path)
-    except Refused as refusal:
-        raise Mismatch(f"the result does not load: {refusal}") from refusal
-    return measure(task_for(original), original_session(original), session, samples, original.progress.detail)
-
-
-def held_out_accuracy(build: Build) -> tuple[Accuracy | None, str | None]:
-    """Also why the build must not be written, if so."""
-    original, max_loss = build.original, build.original.request.max_loss
-    if original.data is None or tradeoffs.tolerance(build.config) is None:
-        return None, None
-    if not original.data.held_out:
-        text = f"accuracy is not measured: {original.data.path} holds one sample; give more"
-        original.notes.append(warning("accuracy-not-measured", text))
-        return None, None
-    original.progress("measuring accuracy")
-    try:
-        found = loss_of(build, original.data.held_out)
-    except Mismatch as mismatch:
-        original.notes.append(warning("accuracy-not-measured", f"accuracy is not measured: {mismatch}"))
-        return None, None if max_loss is None else f"--max-loss cannot be checked: {mismatch}"
-    task, accuracy = (
-        task_for(original),
-        replace(found.accuracy, costliest_layers=costliest_layers(original, build.config)),
+        found = best.loss("held-out")
+    except (Mismatch, OutOfMemory) as error:
+        # Other flags have passed a close comparison, and may narrow the inputs that the model takes.
+        is_broken = isinstance(error, Mismatch) and any(build.config.quantize for build in best.builds)
+        refusal = f"the accuracy cannot be measured: {error}" if is_broken or request.max_loss else None
+        return Finding(obstacle=str(error), refusal=refusal)
+    refusal, lack = None, found.lacking_evidence(request.max_loss)
+    if request.max_loss and (miss := found.miss(request.max_loss)):
+        refusal = f"the result misses --max-loss {request.max_loss:g}: {miss}"
+    elif breakage := found.breakage(request.max_loss):
+        refusal = f"the result is broken: {breakage}; try without --quantize, or with --max-loss"
+    elif lack and request.strict and request.max_loss:
+        refusal = f"--strict cannot show that --max-loss {request.max_loss:g} holds: {lack}"
+    # Nobody can add to the built-in text, and the intervals say what it is worth.
+    is_advised = lack and lack not in str(refusal) and best.meter.has_data
+    return Finding(
+        found.accuracy, refusal=refusal, warning=warning("too-little-data", str(lack)) if is_advised else None
     )
-    if accuracy.count < task.fewest:
-        text = (
-            f"{accuracy.count} held-out {accuracy.unit} are too few to tell the accuracy; "
-            f"a quarter of --data is held out, so give it {4 * task.fewest} {accuracy.unit} or more"
-        )
-        original.notes.append(warning("too-little-data", text))
-    if max_loss is not None and found.loss > task.from_option(max_loss):
-        return accuracy, (
-            f"the result misses --max-loss {max_loss:g}: "
-            f"{accuracy.measure} is {accuracy.loss:.3g} on {accuracy.count} held-out {accuracy.unit}"
-        )
-    return accuracy, None

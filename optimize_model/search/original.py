@@ -7,15 +7,15 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from ..errors import InputError
-from ..inputs.data import Dataset
 from ..inputs.user_inputs import read_arrays
 from ..measure.calibration import Calibration
+from ..measure.loss import Meter
 from ..measure.sameness import Comparison, Reference
-from ..measure.tasks import Task
 from ..measure.timing import Stopwatch
 from ..models.export import Part, Source
 from ..models.figures import Figures
@@ -29,6 +29,8 @@ from ..storage import load_model, scratch_folder, stored_size
 from ..targets import Target
 from .request import Request
 
+_VERIFIED_SAMPLES = 4
+
 
 class Original:
     def __init__(
@@ -37,25 +39,23 @@ class Original:
         destination: Path | None,
         request: Request,
         target: Target,
+        meter: Meter,
         progress: Progress,
         files: contextlib.ExitStack,
     ) -> None:
         """Builds are staged beside `destination`, and last until `files` closes."""
         self.part, self.destination, self.request, self.target = part, destination, request, target
-        self.progress, self.files = progress, files
+        self.meter, self.progress, self.files = meter, progress, files
         self.truth: Source = part.source
         """What builds are compared with: the source, unless the runtime computes that wrongly."""
-        self.samples = request.sample_inputs
-        self.data: Dataset | None = None
-        self.task: Task | None = None
         self.notes: list[Note] = []
         """What the search did, for the report."""
         self.calibrations: dict[object, Calibration | None] = {}
         self._references: dict[object, Reference] = {}
         self._own_texts: dict[object, Reference | None] = {}
         progress("reading")
-        if self.samples:
-            read_arrays(self.samples)  # a wrong path should not cost a whole rewrite
+        if request.sample_inputs:
+            read_arrays(request.sample_inputs)  # a wrong path should not cost a whole rewrite
         with collector_paused():
             self._unused = [model := load_model(part.source)]
             self.signature = read_signature(model)
@@ -72,9 +72,26 @@ class Original:
         return self.files.enter_context(scratch_folder(self.destination))
 
     @property
+    def has_data(self) -> bool:
+        """Whether the user's data reaches this graph."""
+        return self.meter.has_data and self.part in self.meter.parts
+
+    @cached_property
+    def samples(self) -> Path | None:
+        """--sample-inputs, or else a typical batch of --data in their format."""
+        request = self.request
+        if request.sample_inputs or not self.has_data:
+            return request.sample_inputs
+        feeds = self.meter.typical(self.part, request.workload.batch, request.workload.length)
+        path = self.scratch() / ((isinstance(request.data, Path) and request.data.absolute().name) or "data")
+        with path.open("wb") as file:
+            np.savez(file, **{name: _storable(array) for name, array in feeds.items()})  # type: ignore[arg-type]
+        return path
+
+    @property
     def data_samples(self) -> list[Sample]:
         """Those of --data that verification and float16's ranges see, besides `samples`."""
-        return self.data.verified if self.data else []
+        return self.meter.probes(self.part)[:_VERIFIED_SAMPLES] if self.has_data else []
 
     @cached_property
     def stopwatch(self) -> Stopwatch:
@@ -105,6 +122,10 @@ class Original:
 
     def _samples_key(self, comparison: Comparison) -> object:
         return id(self.truth), comparison.restrictions, comparison.generates, comparison.context_length
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
+    return array.astype(str if array.dtype.hasobject else np.float32 if array.dtype.name == "bfloat16" else array.dtype)
 
 
 def _check_opset(opset: int, *, will_run: bool) -> None:

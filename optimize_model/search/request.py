@@ -10,6 +10,7 @@ from typing import Any
 
 from ..config import Config
 from ..errors import OptionError
+from ..measure.loss import Metric
 from ..measure.timing import Workload
 from ..models import handlers
 from ..passes import tradeoffs
@@ -24,7 +25,10 @@ class Request:
     verify: bool = True
     sample_inputs: Path | None = None
     data: Path | Iterable[Any] | None = None
+    data_field: str | None = None
+    data_label: str | None = None
     max_loss: float | None = None
+    metric: Metric | None = None
     strict: bool = False
     """A failure is reported, and not repaired."""
     require_fused: bool = False
@@ -46,12 +50,12 @@ class Request:
             raise OptionError("--tune times on the installed runtime, which says nothing about a browser; leave it out")
         if self.replays:
             self._check_replay(config)
+        if self.data is None and (self.data_field or self.data_label):
+            raise OptionError("--data-field and --data-label pick from --data; pass that too")
         if self.max_loss is None:
             return
         if not math.isfinite(self.max_loss) or self.max_loss <= 0:
             raise OptionError("--max-loss must be a number above 0")
-        if self.data is None:
-            raise OptionError("--max-loss is measured on your own inputs; pass --data too")
         if tradeoffs.tolerance(config) is None:
             raise OptionError("--max-loss bounds what a lossy flag costs; pass --quantize or --float16 too")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -64,20 +65,25 @@ def judge(build: Build) -> Judgement:
 
 
 def _quantized(build: Build) -> Judgement:
-    """Quantization noise would hide a faulty fusion, so the same rewrites are first checked in full precision."""
+    """Quantization noise would hide a faulty fusion, so the same rewrites are first checked in full precision.
+
+    What it does to generated inputs says nothing about real ones, so on those it only has to run and be finite.
+    """
     original, config = build.original, build.config
     if (exact := build.rival(tradeoffs.exact(config)).judgement).verdict.status == "failed":
         return exact
-    reference = original.reference(wanted := comparison(config))
-    if config.calibrated:
-        # Calibration sees no padding, whose outputs may so move far more than those of real tokens.
-        reference = replace(reference, comparison=replace(wanted, calibrated=True, padding_zeroed=True))
-    elif config.quantize == "int4":
-        # On random tokens and KV caches, a sound int4 model looks broken.
-        reference = original.reference_on_own_text(wanted) or reference
-    if (verdict := reference.check(build.path)).status == "failed":
-        remedy = "try without --quantize, or with " + ("a smaller --max-loss" if original.data else "--data")
-        verdict = replace(verdict, reason=f"{verdict.reason}; in full precision it is right, so {remedy}")
+    wanted, has_samples = comparison(config), original.request.sample_inputs is not None
+    reference = original.reference(wanted)
+    # Calibration sees no padding, whose outputs may so move far more than those of real tokens.
+    lenient = replace(wanted, calibrated=has_samples or original.has_data, padding_zeroed=True)
+    verdict = replace(reference, comparison=lenient if has_samples else replace(lenient, tolerance=math.inf)).check(
+        build.path
+    )
+    if verdict.status == "failed":
+        remedy = "try without --quantize, or with " + ("a smaller --max-loss" if original.has_data else "--data")
+        return Judgement(replace(verdict, reason=f"{verdict.reason}; in full precision it is right, so {remedy}"))
+    if verdict.status == "passed" and exact.verdict.status == "unverified":
+        return exact
     return Judgement(verdict)
 
 

@@ -1,6 +1,5 @@
-"""`--data`: the user's text, images, audio or arrays, as inputs of the model."""
+"""Real inputs: the user's text, images, audio or arrays, or text that stands in for them."""
 
-from .dataset import Dataset, read_dataset
 from .files import all_data_files
 
-__all__ = ["Dataset", "all_data_files", "read_dataset"]
+__all__ = ["all_data_files"]

@@ -70,7 +70,7 @@ class Cases:
     def _stand_ins(self) -> tuple[Origin, Examples]:
         use, settings = self.use, self.settings
         if use.takes != "text":
-            raise InputError(f"only real {use.takes or 'input'}{'s' * (use.takes != 'audio')} can tell; give --data")
+            raise InputError(f"only real {use.takes or 'input'}{'s' * (use.takes != 'audio')} can tell; pass --data")
         if not has_tokenizer(settings):
             raise InputError("there is no tokenizer.json beside the model; add it, or give --data .npz files")
         # Without a cache, writing would take minutes.

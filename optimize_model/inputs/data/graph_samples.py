@@ -82,10 +82,9 @@ def typical_batch(splits: Splits, cases: list[Case], rows: int | None, length: i
     """A padded batch, a reply to one input, or a long prompt and some steps."""
     use, signature = splits.use, splits.use.reader.signature
     if use.continues:
-        size = max(min(length or _TYPICAL_PROMPT, splits.source.context - _TYPICAL_STEPS), 1)
-        text = np.resize(
-            [token for case in cases for token in case.text or case.prompt], size + _TYPICAL_STEPS
-        ).tolist()
+        steps = min(_TYPICAL_STEPS, splits.source.context // 2)
+        size = min(length or _TYPICAL_PROMPT, splits.source.context - steps)
+        text = np.resize([token for case in cases for token in case.text or case.prompt], size + steps).tolist()
         return Batch([Case(cases[0].where, prompt=tuple(text[:size]), text=tuple(text))] * (rows or 1), {})
     if splits.source.examples.takes == "arrays":
         return splits.joined(cases[:1])

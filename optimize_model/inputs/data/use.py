@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ...errors import InputError
@@ -59,6 +59,14 @@ def single_run(part: Part) -> Use:
     return Use(part, (part,))
 
 
+def with_encoder(export: Export) -> Export:
+    """A decoder of any name takes the encoder that lies beside it."""
+    if export.part(Duty.ENCODER) is None and (path := export.settings.find("encoder_model.onnx")):
+        is_needed = any(part.signature.with_role(Role.CONTEXT) for part in export.parts)
+        return replace(export, companions=(*export.companions, Part(path, Duty.ENCODER))) if is_needed else export
+    return export
+
+
 def use_of(export: Export) -> Use:
     routes, encoder = routes_of(export), export.part(Duty.ENCODER)
     decoders = tuple(dict.fromkeys(part for route in routes for part in route))
@@ -68,7 +76,7 @@ def use_of(export: Export) -> Use:
             return Use(first, decoders, True, start)
         if not reads_an_encoder(first.signature) and first.signature.kind is not Kind.ENCODER_DECODER:
             return Use(first, decoders, True)
-        if encoder and start and all(route.first.signature.with_role(Role.CONTEXT) for route in routes):
+        if encoder and start and all(_follows(route.first.signature, encoder.signature) for route in routes):
             return Use(encoder, (encoder, *decoders), True, start)
     return single_run(encoder if encoder in export.parts and encoder else export.parts[0])
 
@@ -81,12 +89,18 @@ def require_whole_job(export: Export, use: Use) -> None:
     if not writes_text(signature) or not _can_drive(signature):
         raise InputError("text, images or audio do not give all of this model's inputs; give --data .npz files")
     if reads_an_encoder(signature) and export.part(Duty.ENCODER) is None:
-        needed = "encoder_model.onnx, and the name that the export gave it"
+        needed = "encoder_model.onnx"
     elif not _start(export.settings):
         needed = "a config.json with decoder_start_token_id"
     else:
         needed = "decoder_model.onnx"
-    raise InputError(f"this decoder needs {needed}, in one folder; or give --data .npz files")
+    raise InputError(f"this decoder needs {needed} beside it; add that, or give --data .npz files")
+
+
+def _follows(first_step: Signature, encoder: Signature) -> bool:
+    """It takes the encoder's states or, as under GenAI, a cross-attention cache that the encoder computes."""
+    caches = first_step.with_role(Role.CROSS_PAST)
+    return bool(first_step.with_role(Role.CONTEXT)) or all(encoder.output_for(spec.name) for spec in caches)
 
 
 def _can_drive(signature: Signature) -> bool:

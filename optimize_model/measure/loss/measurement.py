@@ -10,7 +10,7 @@ import numpy as np
 from .intervals import Estimate
 from .metric import OwnMetric
 from .replies import REPLIES
-from .tasks import Images, Scores, Task, in_option_units
+from .tasks import Images, NextTokens, Scores, Task, in_option_units
 
 OWN_TEXT_MARGIN = 1.4
 """A model is surer of its own text than of other people's, and loses so much less on it."""
@@ -132,6 +132,16 @@ class Measurement:
             if found.flaw:
                 return f"in {found.task.output!r}, {found.flaw}"
         return None
+
+    def damage(self) -> float:
+        """The largest share that an output has lost of what would break it."""
+        shares = (max(found.expected, found.loss.value) * self._margin / found.task.broken for found in self.losses)
+        return max(*shares, 1.0 if any(found.flaw for found in self.losses) else 0.0)
+
+    @property
+    def kl_divergence(self) -> float:
+        """Of a job that writes text."""
+        return next(found.loss.value for found in self.losses if type(found.task) is NextTokens)
 
     @property
     def _margin(self) -> float:

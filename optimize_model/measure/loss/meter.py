@@ -13,6 +13,7 @@ from ...inputs.data import graph_samples
 from ...inputs.data.cases import Case, Cases, Origin
 from ...inputs.data.reading import Data
 from ...inputs.data.splits import Batch, Report, Split, Splits
+from ...inputs.data.use import with_encoder
 from ...models.export import Duty, Export, Part
 from ...runtime.feeds import Feeds, Sample
 from ...runtime.loaded_export import Files, LoadedExport
@@ -22,10 +23,10 @@ from .choosing import GraphDistance, tasks_of
 from .measurement import Measurement
 from .metric import Metric
 from .scoring import Scorer
-from .tasks import Numbers
+from .tasks import Numbers, Task
 
 _STAND_INS = {"own-text": "text that the original wrote", "built-in": "the built-in, model-written sentences"}
-_PADDED_BATCHES, _TYPICAL_CASES = 4, 8
+_PADDED_BATCHES, _FEW_CASES = 4, 4
 
 
 class Meter:
@@ -41,22 +42,24 @@ class Meter:
         field: str | None = None,
         label: str | None = None,
         longest: int | None = None,
-        progress: Report = lambda detail: None,
+        step: Callable[[str], Report] = lambda title: lambda detail: None,
     ) -> None:
         """`longest` is the most tokens that the shipped decoder takes, if that is fewer than the original does."""
-        self._export, self._target, self._metric, self._progress = export, target, metric, progress
-        self._read = lambda: Cases(export, data, field, label, longest)
+        self._export, self._target, self._metric, self._step = with_encoder(export), target, metric, step
+        self._read = lambda: Cases(self._export, data, field, label, longest)
         self.has_data = data is not None
         self._scorers: dict[Split, Scorer] = {}
         self._samples: dict[Part, list[Sample]] = {}
-        self._replied: list[Case] = []
+        self._probes: dict[Part, list[Sample]] = {}
+        self._distances: dict[Part, GraphDistance] = {}
+        self._few: list[Case] = []
 
     @cached_property
     def obstacle(self) -> str | None:
         """Why there are no real inputs. With data of the user's, that is an InputError."""
         try:
             with self._original() as original:
-                self._splits = splits = Splits(self._read(), original, self._progress)
+                self._splits = splits = Splits(self._read(), original, self._step("reading the data"))
                 if not self.has_data:  # Stand-ins that the original rejects are no fault of the user's.
                     first = splits.unwritten("calibration")[0]
                     text = tuple(token or 0 for token in first.prompt)
@@ -94,38 +97,53 @@ class Meter:
         if part not in self._samples:
             with self._original() as original:
                 cases = self.splits.unwritten("calibration")
-                if part.duty is not Duty.ENCODER:
-                    cases = self.splits.cases("calibration", original, self._progress)
+                if not self.is_encoder(part):
+                    cases = self.splits.cases("calibration", original, self._step("writing text to calibrate on"))
                 self._samples[part] = graph_samples.samples_of(part, self.splits, cases, original)
         return self._samples[part]
 
     def padded(self, part: Part) -> list[Sample]:
         """A few batches of the same, where the graph is given padding."""
         splits = self.splits
-        if part is not splits.use.reader or (splits.use.writes and part.duty is not Duty.ENCODER):
+        if part is not splits.use.reader or (splits.use.writes and not self.is_encoder(part)):
             return []
         batches = [batch for batch in splits.batches(splits.unwritten("calibration")) if batch.cases[1:]]
         return [Sample(batch.where, batch.feeds, from_user=True) for batch in batches[:_PADDED_BATCHES]]
 
     def probes(self, part: Part) -> list[Sample]:
-        return graph_samples.probes_of(part.signature, self.samples(part))
+        """A few short samples of the calibration split, which can run many times."""
+        if part not in self._probes:
+            if self.splits.use.writes and not self.is_encoder(part):
+                with self._original() as original:
+                    samples = graph_samples.samples_of(part, self.splits, self._few_written(original), original)
+            else:
+                samples = self.samples(part)
+            self._probes[part] = graph_samples.probes_of(part.signature, samples)
+        return self._probes[part]
+
+    def is_encoder(self, part: Part) -> bool:
+        """Whether a decoder reads this graph's outputs."""
+        return self.splits.use.writes and part.duty is Duty.ENCODER
 
     def distance(self, part: Part) -> GraphDistance:
-        feeds, settings = self.probes(part)[0].feeds, self._export.settings
-        with self._original() as original:
-            outputs = original.graph(part).run(feeds)
-        if self.splits.use.writes and part.duty is Duty.ENCODER:  # A decoder reads every token's state.
-            return GraphDistance([Numbers(part.signature, next(iter(outputs)), settings)])
-        if not (tasks := [task for task in tasks_of(part.signature, outputs, settings) if task.negligible]):
-            raise InputError("this model has no float output to calibrate by; give --sample-inputs, not --data")
-        return GraphDistance(tasks[:1] if self.splits.use.start else tasks)
+        if part not in self._distances:
+            feeds, settings = self.probes(part)[0].feeds, self._export.settings
+            with self._original() as original:
+                outputs = original.graph(part).run(feeds)
+            if self.is_encoder(part):  # Every token's state counts, and no mean of them.
+                tasks: list[Task] = [Numbers(part.signature, name, settings) for name in outputs]
+            elif not (tasks := [task for task in tasks_of(part.signature, outputs, settings) if task.negligible]):
+                raise InputError("this model has no float output to calibrate by; give --sample-inputs, not --data")
+            self._distances[part] = GraphDistance(tasks)
+        return self._distances[part]
 
     def loss(self, files: Files, split: Split = "held-out") -> Measurement:
         """Of the worst route through these files. Raises Mismatch, and OutOfMemory."""
         scorer, loaded = self._scorer(split), LoadedExport(self._export, files, self._target)
+        report = self._step(f"measuring accuracy on the {split} data")
         with np.errstate(all="ignore"):
             found = [
-                Measurement(scorer.losses(loaded, route, self._progress), self.splits.source.origin, self.describe())
+                Measurement(scorer.losses(loaded, route, report), self.splits.source.origin, self.describe())
                 for route in (loaded.routes if self.splits.use.writes else [None])
             ]
         return max(found, key=lambda measurement: (bool(measurement.breakage()), measurement.share()))
@@ -151,18 +169,21 @@ class Meter:
         return timed
 
     def _typical(self, original: LoadedExport, rows: int | None, length: int | None) -> Batch:
-        splits, cases = self.splits, self.splits.unwritten("calibration")
-        if splits.use.start:
-            self._replied = self._replied or splits.written(cases[:_TYPICAL_CASES], original, self._progress)
-            cases = self._replied
-        return graph_samples.typical_batch(splits, cases, rows, length)
+        cases = self._few_written(original) if self.splits.use.start else self.splits.unwritten("calibration")
+        return graph_samples.typical_batch(self.splits, cases, rows, length)
+
+    def _few_written(self, original: LoadedExport) -> list[Case]:
+        if not self._few:
+            cases = self.splits.unwritten("calibration")[:_FEW_CASES]
+            self._few = self.splits.written(cases, original, self._step("writing a few texts"))
+        return self._few
 
     def _scorer(self, split: Split) -> Scorer:
         if split not in self._scorers:
             with self._original() as original, np.errstate(all="ignore"):
-                cases = self.splits.cases(split, original, self._progress)
+                cases = self.splits.cases(split, original, self._step(f"writing the {split} text"))
                 scorer = Scorer(self.splits, list(self.splits.batches(cases)), self._metric)
-                scorer.record(original, self._progress)
+                scorer.record(original, self._step(f"running the original on the {split} data"))
             self._scorers[split] = scorer
         return self._scorers[split]
 

@@ -289,10 +289,8 @@ class Reference:
             return Verification("unverified", self.obstacle)
         doubt = self._doubt(tally) if numbers else ""
         if self.comparison.on_average and not doubt:
-            average = (
-                f"on average, the worst output is off by {tally.worst_average()[0]:.1%} (relative RMS error); "
-                f"the limit of {self._tolerance:.0%} only rules out a broken model, and --data measures accuracy"
-            )
+            inputs = "your" if self.comparison.calibrated else "generated"
+            average = f"on {inputs} inputs, the worst output is off by {tally.worst_average()[0]:.1%} on average (RMS)"
             return Verification("passed", average, samples, tally.largest, where)
         return Verification("unverified" if doubt else "passed", doubt, samples, tally.largest, where)
 

@@ -5,6 +5,9 @@ from typing import Literal
 
 from ...inputs.samples import Restrictions
 
+NOT_MEASURED = "accuracy not measured"
+"""How the reason begins, where a quantized model is unverified only for want of real inputs."""
+
 
 @dataclass(frozen=True)
 class Comparison:

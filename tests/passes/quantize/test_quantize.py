@@ -252,7 +252,7 @@ def test_exports_shrink_and_stay_fused(name, target, flags, tmp_path):
     source, once, twice = EXPORTS / f"{name}.onnx", tmp_path / "once.onnx", tmp_path / "twice.onnx"
     options = FusionOptions(quantize="int8", **flags)
     result = optimize(source, once, target=target, options=options, require_fused=True)
-    assert result.verification.status == "passed" and result.verification.largest_difference < 0.1
+    assert result.verification.status == "unverified" and result.verification.largest_difference < 0.1
     assert "on average" in result.verification.reason
     assert weight_bytes(once) < 0.6 * weight_bytes(source)  # at these widths, scales and padding count
     again = optimize(once, twice, target=target, options=INT8, verify=False)
@@ -270,9 +270,10 @@ def test_a_model_that_int8_ruins_is_not_written(tmp_path):
     weight = np.random.default_rng(0).standard_normal((40, 24), np.float32)
     weight[0] = 0
     model = graph("h = Add(x, b) y = MatMul(h, w)", w=weight, b=np.float32([1e4] + [0] * 39))
+    np.savez(samples := tmp_path / "x.npz", x=np.random.default_rng(1).standard_normal((2, 5, 40), np.float32))
     with pytest.raises(VerificationError, match=r"on average.*try without --quantize"):
-        optimize(model, tmp_path / "out.onnx", options=INT8)
-    assert not list(tmp_path.iterdir())
+        optimize(model, tmp_path / "out.onnx", options=INT8, sample_inputs=samples)
+    assert list(tmp_path.iterdir()) == [samples]
 
 
 def test_int8_does_not_hide_a_faulty_rewrite(monkeypatch):

@@ -19,6 +19,8 @@ tokenizer = og.Tokenizer(model)
 if (folder / "chat_template.jinja").exists() or b'"chat_template"' in (folder / "tokenizer_config.json").read_bytes():
     messages = json.dumps([{"role": "user", "content": prompt}])
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+else:  # a template adds the token that begins a text by itself
+    tokenizer.update_options(add_special_tokens="true")
 tokens = tokenizer.encode(prompt)
 
 params = og.GeneratorParams(model)

@@ -47,6 +47,8 @@ class FusionOptions:
     genai: bool = False
     context_length: int | None = None
     """With `genai`: the most tokens that a text may have."""
+    kv_cache: Literal["int8"] | None = None
+    speculate: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,8 @@ class Config(FusionOptions):
     target: str = "cpu"
     runtime: str | None = None
     external_data: bool | str = False
+    short_context: int | None = None
+    """From config.json: the length beyond which LongRoPE changes its factors."""
     fitted_to: tuple[str, ...] = ()
     """The flags whose inputs gave the ranges or the rounding, and which a replay needs again."""
 

@@ -46,13 +46,16 @@ def _projected(size, rest="y = MatMul(mixed, W32x40)"):
         attended = MatMul(merged, W{4 * size}x32); mixed = Add(attended, x); {rest}"""
 
 
-def decoder(scores=PLAIN, *, turn="", size=16, inputs="", embed=EMBEDDED, mask=True, opset=18, **rest):
-    """Four heads in two groups. `turn` makes q and k_new of q_flat and k_flat."""
-    caches = f"float[B,2,P,{size}] past_key, float[B,2,P,{size}] past_value"
+def decoder(scores=PLAIN, *, turn="", size=16, inputs="", embed=EMBEDDED, mask=True, opset=18, groups=2, **rest):
+    """Four heads in `groups`. `turn` makes q and k_new of q_flat and k_flat."""
+    caches = f"float[B,{groups},P,{size}] past_key, float[B,{groups},P,{size}] past_value"
     query, key = ("q_flat", "k_flat") if turn else ("q", "k_new")
-    body = embed + heads(query, 4, size=size) + heads(key, 2, size=size) + heads("v_new", 2, size=size) + turn
+    body = embed + heads(query, 4, size=size) + heads(key, groups, size=size) + heads("v_new", groups, size=size)
+    body += turn
     body += "y1 = Concat<axis=2>(past_key, k_new); y2 = Concat<axis=2>(past_value, v_new);"
-    body += repeated("k", "y1", 2, size) + repeated("v", "y2", 2, size) + DOTS + scores + _projected(size, **rest)
+    body += (
+        repeated("k", "y1", groups, size) + repeated("v", "y2", groups, size) + DOTS + scores + _projected(size, **rest)
+    )
     tokens = "int64[B,S] input_ids, " + "int64[B,T] attention_mask, " * mask
     return named(graph(tokens + inputs + caches, body, opset), OUTPUTS)
 

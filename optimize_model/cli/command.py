@@ -101,6 +101,9 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 @click.option(
     "--context-length", metavar="N", type=int, help="With --genai: the most tokens; config.json's by default."
 )
+@click.option("--kv-cache", type=click.Choice(["int8"]), help="With --genai: quantize the KV cache, for long texts.")
+@_switch("--speculate", help="With --genai: guess tokens from the text so far, and check several in one step.")
+@click.option("--draft", metavar="MODEL", type=path, help="With --genai: let this smaller export guess the tokens.")
 @_switch("--last-token-logits", help="Compute a decoder's logits for the last position only. Pad on the left.")
 @_switch("--remove-padding", help="Skip padding tokens, whose outputs become zeros.")
 @_switch("--assume-right-padding", help="Promise that every attention mask is ones followed by zeros.")

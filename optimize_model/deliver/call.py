@@ -24,7 +24,7 @@ from ..search.request import Request
 from ..targets import Target
 from .replay import stored_configs
 
-_PATHS = ("source", "output", "sample_inputs", "data", "report", "config")
+_PATHS = ("source", "output", "sample_inputs", "data", "report", "config", "draft")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Call:
     dry_run: bool
     jobs: int
     report: Path | None
+    draft: Path | None
     options: dict[str, Any]
     """The arguments as the report shows them."""
 
@@ -48,6 +49,10 @@ class Call:
             for name, value in arguments.items()
         }
         options = given.pop("options") or FusionOptions()
+        if given["draft"] and given["config"] is None:
+            if not options.genai:
+                raise OptionError("--draft needs --genai")
+            options = dataclasses.replace(options, speculate=True)
         config = Config.of(options, **{name: given[name] for name in ("target", "runtime", "external_data")})
         configs = {None: config} if given["config"] is None else stored_configs(given["config"], config)
         configs = {path: _for_this_machine(tradeoffs.settled(found)) for path, found in configs.items()}
@@ -62,7 +67,9 @@ class Call:
         if not isinstance(given["data"], Path | None):  # the samples are no business of the report
             given["data"] = "<samples>"
         shown = {name: _plain(value) for name, value in sorted((given | vars(options)).items())}
-        return cls(source, output, configs, request, given["dry_run"], given["jobs"], given["report"], shown)
+        return cls(
+            source, output, configs, request, given["dry_run"], given["jobs"], given["report"], given["draft"], shown
+        )
 
     @property
     def is_folder(self) -> bool:

@@ -35,6 +35,7 @@ def optimize(
     data_label: str | None = None,
     max_loss: float | None = None,
     metric: Metric | None = None,
+    draft: PathLike | None = None,
     require_fused: bool = False,
     benchmark: bool = False,
     external_data: bool | Literal[".data"] = False,

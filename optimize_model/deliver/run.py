@@ -29,6 +29,8 @@ def run(call: Call, progress: Progress, finished: Listener = lambda outcomes: No
             _check_report(call, [*draft.files_read, *draft.files_written], [])
             report.outcomes = make(draft, call, progress)
         finished(report.outcomes)
+    elif call.draft:
+        raise OptionError("--draft goes into a folder for GenAI; give a folder as the output")
     elif call.is_folder:
         _run_folder(call, report, progress, finished)
     else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..models.decoders import CAPACITY, Ports, ports_of
+from ..models.decoders import BUFFERS, LONGEST_RUN, Ports, ports_of
 from ..models.signature import Role, Signature
 from ..runtime.decoding import Decoding, LoadedGraph
 from ..runtime.feeds import Feeds, Sample
@@ -16,7 +16,8 @@ from .own_text import sampled_text
 from .sampling import Run
 
 STEPS, _BATCH_STEPS, _SECOND_TURN = 64, 16, 5
-_PROMPT, _TEXT, _SOURCE = 12, 24, 12  # tokens
+_TEXT, _SOURCE = 24, 12  # tokens
+_PROMPT = LONGEST_RUN + 4  # longer than a run of guesses, since prompts may take other branches
 _WIDEST_WINDOW_CROSSED = 256
 ROWS = 3
 
@@ -60,13 +61,16 @@ def record(
         runs = speaker.converse("one prompt", [text[:2]], STEPS)
         return runs + speaker.converse("a batch", [text[row : row + 2] for row in range(ROWS)], _BATCH_STEPS)
     runs = speaker.converse("one prompt", [text[:longest]], STEPS, second_turn=text[-_SECOND_TURN:])
-    lengths = (max(longest * 2 // 3, 1), longest, 1)
-    runs += speaker.converse("a padded batch", [text[row + 3 :][:n] for row, n in enumerate(lengths)], _BATCH_STEPS)
+    # A state would run on over padding.
+    label, lengths = (
+        ("a batch", [longest] * ROWS) if ports.states else ("a padded batch", [longest * 2 // 3 or 1, longest, 1])
+    )
+    runs += speaker.converse(label, [text[row + 3 :][:n] for row, n in enumerate(lengths)], _BATCH_STEPS)
     if own:
         ids = own[ports.ids]
         real = own[ports.mask][:, -ids.shape[1] :] != 0
         texts = (row[kept].tolist() for row, kept in zip(ids, np.broadcast_to(real, ids.shape)) if kept.any())
-        prompts = [text[: max(room - _BATCH_STEPS, 1)] for text in texts]
+        prompts = [text[: max(room - _BATCH_STEPS, 1)] for text in texts][: 1 if ports.states else None]
         runs += speaker.converse("your own prompts", prompts, _BATCH_STEPS) if prompts else []
     return runs
 
@@ -100,7 +104,9 @@ class _Speaker:
                 row.feed(np.array([tokens]))
             logits = np.stack([row.logits()[0, -1] for row in rows])
             where = f"{label}, token {step + 1}" if step < steps else f"a second turn, token {step - steps + 1}"
-            sample = Sample(where, _token_feeds(ports, ids, mask) | cross, ports.presents if step else {})
+            sample = Sample(
+                where, _token_feeds(ports, ids, mask) | cross, ports.presents | ports.states if step else {}
+            )
             runs.append((sample, {ports.logits: logits[:, None]}))
             greedy = logits[:, : self._vocabulary].argmax(axis=1).tolist()
             pending = [[token, *second_turn] if step == steps - 1 else [token] for token in greedy]
@@ -122,10 +128,11 @@ def with_caches(session: Session, ports: Ports, samples: Iterable[Sample]) -> It
     rng = np.random.default_rng(0)
     for first, *rest in split(samples):
         tokens = sum(sample.feeds[ports.ids].shape[1] for sample in (first, *rest))
-        caches = {}
+        rows = len(first.feeds[ports.ids])
+        caches = {name: np.zeros((rows, *session.inputs[name][1][1:]), np.float32) for name in ports.states}
         for name in ports.presents:
             _, heads, length, size = session.inputs[name][1]
-            dims = (len(first.feeds[ports.ids]), heads, tokens + 1 if length == CAPACITY else 0, size)
+            dims = (rows, heads, tokens + 1 if length in BUFFERS else 0, size)
             caches[name] = rng.standard_normal(dims, np.float32)
         yield replace(first, feeds=first.feeds | caches)
         yield from rest

@@ -19,6 +19,7 @@ CAPACITY = "max_sequence_length"
 """The name of the token axis of a KV cache that is one buffer for past and present."""
 WINDOW_CAPACITY = "max_window_length"
 """The same for a buffer that need only hold its layer's sliding window."""
+BUFFERS = frozenset({CAPACITY, WINDOW_CAPACITY})
 LONGEST_RUN = 17
 """The most tokens in a run that checks a speculation: the 16 that GenAI may propose, after the last sure one."""
 

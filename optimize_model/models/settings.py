@@ -50,6 +50,17 @@ class Settings:
         path = self.require("preprocessor_config.json")
         return read_json(path), path
 
+    def end_ids(self) -> list[int]:
+        """The tokens that end a text or a turn. A chat model's turn ends in its tokenizer's own `eos_token`."""
+        ids, text = self.token_ids("eos"), self.special_text("eos")
+        tokenizer = self.read("tokenizer.json") if text else {}
+        added, model = tokenizer.get("added_tokens"), tokenizer.get("model")
+        entries = added if isinstance(added, list) else []
+        own = [entry.get("id") for entry in entries if isinstance(entry, dict) and entry.get("content") == text]
+        if isinstance(model, dict) and isinstance(vocabulary := model.get("vocab"), dict):
+            own.append(vocabulary.get(text))
+        return list(dict.fromkeys([*ids, *[token for token in own if type(token) is int][:1]]))
+
     def special_text(self, kind: str) -> str | None:
         """The tokenizer's `bos`, `eos`, `pad` or other token, as text."""
         for name in ("tokenizer_config.json", "special_tokens_map.json"):

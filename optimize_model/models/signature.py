@@ -186,7 +186,7 @@ def _read_input(value: ir.Value, usage: Usage) -> Input:
     limit = usage.table_rows([value]) if dtype.is_integer() else None
     if is_sequence:
         role = Role.OTHER
-    elif dtype.is_floating_point():
+    elif dtype.is_floating_point() or (dtype == ir.DataType.INT8 and _CACHE_NAME.search(name)):
         role = _float_role(value, name.lower(), shape, usage)
     else:
         role = _discrete_role(value, name.lower(), len(shape), limit, usage)

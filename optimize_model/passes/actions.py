@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from ..config import Config
 from ..graph.facts import HALF_TYPES
@@ -32,6 +35,7 @@ class Actions:
     signature: Signature
     sampler: Sampler | None = None
     recipes: Recipes | None = None
+    kv_peaks: Mapping[str, np.ndarray] | None = None
 
     def free_axes(self, program: Program) -> None:
         unrelated, fixed = _unrelated_axes(self.signature), _fixed_axes(self.signature)
@@ -74,10 +78,19 @@ class Actions:
 
     def prepare_generation(self, program: Program) -> None:
         context = self.config.context_length or self.signature.max_length or DEFAULT_CONTEXT
-        kv_cache.prepare(program, ports_of(self.signature), context)
+        kv_cache.prepare(program, ports_of(self.signature), context, self.config.short_context)
 
     def keep_last_real_token(self, program: Program) -> None:
-        kv_cache.keep_last_real_token(program, ports_of(self.signature))
+        ports = ports_of(self.signature)
+        can_rewind = not ports.states and not ports.cross
+        kv_cache.keep_last_real_token(program, ports, short_runs=self.config.speculate and can_rewind)
+
+    def shrink_kv_buffers(self, program: Program) -> None:
+        config = self.config
+        # The integer kernel reads a whole buffer, whatever the window. Speculation has to rewind.
+        wanted = "window-buffers" in config.enable or (config.kv_cache and "window-buffers" not in config.disable)
+        windows = bool(wanted) and not config.speculate
+        kv_cache.shrink_buffers(program, ports_of(self.signature), self.kv_peaks, windows=windows)
 
     def plan_packing(self, program: Program) -> None:
         padding.plan_packing(program, zero_outputs=self.config.remove_padding)

@@ -67,6 +67,7 @@ OPT_IN = {
     "lift-conv": "for all models",
     "skip-full-mask": "for all models",
     "skip-layer-norm": "beside int8 MatMuls, and for the frames of audio and the pixels of images",
+    "window-buffers": "except under --kv-cache",
 }
 
 
@@ -81,6 +82,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
     branches_on_mask = target.has_flash_without_mask and "skip-full-mask" in config.enable
     lifts = target.has_blocked_layout and "lift-conv" in config.enable
     plain = target.skip_norms_are_slow and "skip-layer-norm" in config.disable and EVERYTHING not in config.disable
+    shrinks_buffers = config.genai and bool(config.kv_cache or "window-buffers" in config.enable)
     return [
         Pass(None, "reading", action=_disable_everything, when=EVERYTHING in config.disable),
         Pass("dynamic-axes", "making the axes dynamic", action=actions.free_axes, when=config.dynamic_axes),
@@ -115,6 +117,8 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         # After quantizing, whose calibration needs every token.
         Pass("pack-projections", "packing projections", packing.rules, when=config.genai),
         Pass("last-real-token", "keeping the last logits", None, actions.keep_last_real_token, config.genai),
+        Pass("kv-buffers", "shrinking the KV buffers", RuleSet(), actions.shrink_kv_buffers, shrinks_buffers),
+        Pass("window-buffers", "keeping only a sliding window in its KV buffer", when=False),  # within the one above
         Pass(
             "integer-fusions",
             "fusing around int8 MatMuls",

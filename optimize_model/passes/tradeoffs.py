@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from ..config import EVERYTHING, Config
 from ..errors import OptionError
 from ..graph.opsets import OLDEST
+from ..models.decoders import LONGEST_RUN
 from ..targets import Target
 from .quantize.schemes import Scheme
 from .table import OPT_IN, optional_names
@@ -56,6 +57,8 @@ TRADEOFFS = {
         "pad prompts on the right; the logits are those of each row's last real token",
         assumes={"lengths": "any length", "rows": "a KV buffer for each row", "axes": "the axes that GenAI feeds"},
     ),
+    "kv_cache": Tradeoff("keys and values in a shared buffer are rounded to 8 bits", ("kv-buffers",), 0.5),
+    "speculate": Tradeoff(f"a run of up to {LONGEST_RUN} tokens gets logits for each, so that guesses can be checked"),
 }
 SHARED_ROWS = "shared-rows"
 
@@ -98,6 +101,13 @@ def _check_values(config: Config) -> None:
         raise OptionError(f"--opset must be {OLDEST} or more")
     if config.context_length is not None and (config.context_length < 2 or not config.genai):
         raise OptionError("--context-length must be 2 or more" if config.genai else "--context-length needs --genai")
+    if config.kv_cache not in (None, "int8"):
+        raise OptionError(f"a KV cache cannot hold {config.kv_cache!r}; give int8")
+    for option in ("kv_cache", "speculate"):
+        if getattr(config, option) and not config.genai:
+            raise OptionError(f"{flag(option)} needs --genai")
+    if config.kv_cache and (config.target != "cpu" or config.float16 or config.float16_io):
+        raise OptionError("--kv-cache is for float32 activations on the CPU; leave out it, or --target and --float16")
     if config.external_data not in (False, True, ".data"):
         raise OptionError(f"external_data is true, false or '.data', and not {config.external_data!r}")
 
@@ -117,7 +127,9 @@ def tolerance(config: Config) -> float | None:
 
 def exact(config: Config) -> Config:
     """The same rewrites in full precision."""
-    return replace(config, quantize=None, scheme=None, float16=False, float16_io=False, calibrated=False, level=None)
+    return replace(
+        config, quantize=None, scheme=None, kv_cache=None, float16=False, float16_io=False, calibrated=False, level=None
+    )
 
 
 def chosen(config: Config) -> dict[str, str]:

@@ -35,6 +35,7 @@ def calibration_for(original: Original, config: Config) -> Calibration | None:
         last_token_logits=False,
         genai=False,
         context_length=None,
+        speculate=False,
         disable=set(config.disable) - later,
         enable=set(config.enable) - later,
     )

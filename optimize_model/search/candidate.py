@@ -62,7 +62,8 @@ class Build:
             data=original.data_samples,
         )
         while True:
-            actions = Actions(config, original.signature, sampler, calibration.recipes(original, config))
+            peaks = original.kv_peaks if config.kv_cache else None
+            actions = Actions(config, original.signature, sampler, calibration.recipes(original, config), peaks)
             try:
                 rewritten = rewrite_model(original.load(), actions, progress, self.step_limit)
                 break

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from ..errors import InputError
 from ..inputs.user_inputs import read_arrays
 from ..measure.calibration import Calibration
+from ..measure.kv_peaks import kv_peaks
 from ..measure.loss import Meter
 from ..measure.sameness import Comparison, Reference
 from ..measure.timing import Stopwatch
@@ -96,6 +97,11 @@ class Original:
     @cached_property
     def stopwatch(self) -> Stopwatch:
         return Stopwatch(self.signature, self.target, self.samples, self.request.workload)
+
+    @cached_property
+    def kv_peaks(self) -> dict[str, np.ndarray]:
+        self.progress("measuring the KV cache")
+        return kv_peaks(self.part.source, self.signature)
 
     def record(self, model: Source, comparison: Comparison) -> Reference:
         return Reference.record(

@@ -35,7 +35,7 @@ def comparison(config: Config) -> Comparison:
         context_length=config.context_length,
         axes_renamed=config.dynamic_axes,
         # On generated inputs, single elements of a sound int8 model move by half their range.
-        on_average=config.quantize is not None,
+        on_average=bool(config.quantize or config.kv_cache),
     )
 
 
@@ -50,7 +50,7 @@ def judge(build: Build) -> Judgement:
             "verify it where that one is"
         )
         return Judgement(Verification("unverified", reason))
-    if build.config.quantize:
+    if build.config.quantize or build.config.kv_cache:
         return _quantized(build)
     reference = original.reference(comparison(build.config))
     verdict = reference.check(build.path)
@@ -81,6 +81,7 @@ def _quantized(build: Build) -> Judgement:
     )
     if verdict.status == "failed":
         remedy = "try without --quantize, or with " + ("a smaller --max-loss" if original.has_data else "--data")
+        remedy = "try without --kv-cache" if config.kv_cache else remedy
         return Judgement(replace(verdict, reason=f"{verdict.reason}; in full precision it is right, so {remedy}"))
     if verdict.status == "passed" and exact.verdict.status == "unverified":
         return exact

@@ -74,10 +74,10 @@ def test_verification_generates_through_genai(source, tmp_path):
 
 
 def test_logits_of_the_padding_fail_verification_and_nothing_is_written(source, tmp_path, monkeypatch):
-    def last_position(editor, value):
+    def last_position(editor, value, kept):
         return editor.g.slice(value, 1, editor.length - 1, editor.length)
 
-    monkeypatch.setattr(last_token, "_for_last_token", last_position)
+    monkeypatch.setattr(last_token, "_for_last_tokens", last_position)
     outcome = call(source, tmp_path / "fast", "--genai", "--strict")
     assert outcome.exit_code != 0
     assert "on a padded batch, token 1" in outcome.stderr
@@ -112,7 +112,7 @@ def test_sizes_come_from_the_graph_and_ids_from_the_files(tmp_path):
     sizes = [model["decoder"][name] for name in ("num_attention_heads", "num_key_value_heads", "head_size")]
     assert (sizes, model["vocab_size"], model["context_length"]) == ([4, 2, 16], VOCABULARY, 50)
     assert [model[f"{kind}_token_id"] for kind in ("bos", "eos", "pad")] == [1, [7, 8], 7]
-    assert (search["do_sample"], search["temperature"], search["top_k"]) == (True, 0.6, 50)
+    assert (search["do_sample"], search["temperature"], search["top_k"]) == (True, 0.6, VOCABULARY)
     assert (folder / "chat_template.jinja").read_text() == "chat_template.jinja"
     assert not (folder / "model.safetensors").exists()
     assert config_of(written(source, "--context-length", 20))["model"]["context_length"] == 20

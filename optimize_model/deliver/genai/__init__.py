@@ -4,6 +4,6 @@
 `config` writes GenAI's own, and `folder` keeps it all under a hidden name until it has been verified.
 """
 
-from .folder import Draft, drafted
+from .folder import GenAIFolder, drafted
 
-__all__ = ["Draft", "drafted"]
+__all__ = ["GenAIFolder", "drafted"]

@@ -3,36 +3,59 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from ...models.decoders import cannot_run
-from ...models.signature import Role, read_signature
+from ...models.signature import Input, Role, Signature, read_signature
 
 FRAMES = 3000
 """GenAI takes no other number of mel frames."""
-_KINDS = ("key", "value")
+_KINDS, STATE_KINDS = ("key", "value"), ("conv", "recurrent")
+ATTENTION, CONVOLUTION, RECURRENCE = "full_attention", "conv", "linear_attention"
 
 
-def template(names: Sequence[str]) -> str | None:
-    """The pattern with %d that gives these names for 0, 1, and so on."""
-    for zero in re.finditer("0", names[0]):
-        before, after = names[0][: zero.start()], names[0][zero.end() :]
-        if "%" not in names[0] and all(name == f"{before}{index}{after}" for index, name in enumerate(names)):
+def template(names: Sequence[str], layers: Sequence[int] | None = None) -> str | None:
+    """The pattern with %d that gives these names for their layers, by default 0, 1, and so on."""
+    layers = layers or range(len(names))
+    for number in re.finditer(str(layers[0]), names[0]):
+        before, after = names[0][: number.start()], names[0][number.end() :]
+        if "%" not in names[0] and all(name == f"{before}{layer}{after}" for layer, name in zip(layers, names)):
             return f"{before}%d{after}"
     return None
 
 
+def layer_kinds(signature: Signature) -> list[tuple[str, list[Input]]]:
+    """The inputs that each layer carries, in order, and what GenAI calls such a layer. Raises OptionError."""
+    layers: list[tuple[str, list[Input]]] = []
+    for spec in signature.with_role(Role.PAST, Role.STATE):
+        kind, members = layers[-1] if layers else ("", [])
+        if spec.role is Role.PAST and kind == ATTENTION and len(members) == 1:
+            members.append(spec)
+        elif spec.role is Role.PAST or len(spec.shape) == 3:
+            layers.append((ATTENTION if spec.role is Role.PAST else CONVOLUTION, [spec]))
+        elif kind == CONVOLUTION and len(spec.shape) == 4:
+            layers[-1] = RECURRENCE, [*members, spec]
+        else:
+            raise cannot_run(f"its state {spec.name!r} is neither a convolution's nor a recurrence's after one")
+    states = {(kind, *(spec.shape[1:] for spec in members)) for kind, members in layers if kind != ATTENTION}
+    if len(states) > 1:
+        raise cannot_run("its layers carry states of different kinds or sizes, and GenAI allocates one")
+    return layers
+
+
 def adapt_decoder(model: ir.Model) -> bool:
     """Gives a decoder the inputs that GenAI feeds, under names that it can spell. Returns whether it had to."""
-    changed = _take_branch(model, with_past=True)
+    changed = _take_branch(model, with_past=True) | _drop_counters(model)
     signature, graph = read_signature(model), model.graph
     values = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     caches, cross = signature.with_role(Role.PAST), signature.with_role(Role.CROSS_PAST)
-    if all(spec.present for spec in caches):
+    if signature.with_role(Role.STATE):
+        changed |= _name_hybrid(signature, values)
+    elif all(spec.present for spec in caches):
         changed |= _number([values[spec.name] for spec in caches], "past_key_values.{}.{}")
         changed |= _number([values[spec.present] for spec in caches], "present.{}.{}")
     changed |= _number([values[spec.name] for spec in cross], "past_key_values.{}.encoder.{}")
@@ -46,6 +69,36 @@ def adapt_decoder(model: ir.Model) -> bool:
     elif masks[0].dtype != dtype:
         _retype(graph, values[masks[0].name], dtype)
     return changed or not masks or masks[0].dtype != dtype
+
+
+def _drop_counters(model: ir.Model) -> bool:
+    """transformers' caches pass integers along that no result depends on. One that does stays, and is refused."""
+    counters = read_signature(model).with_role(Role.COUNTER)
+    if not counters:
+        return False
+    graph, unread = model.graph, {spec.present for spec in counters}
+    kept = [value for value in graph.outputs if value.name not in unread]
+    graph.outputs.clear()
+    graph.outputs.extend(kept)
+    RemoveUnusedNodesPass()(model)
+    for value in [value for value in graph.inputs if value.name in {spec.name for spec in counters}]:
+        if not value.uses():
+            graph.inputs.remove(value)
+    return True
+
+
+def _name_hybrid(signature: Signature, values: Mapping[str | None, ir.Value]) -> bool:
+    """GenAI finds each kind of layer by its names, and sizes a state by its declared shape."""
+    if not all(spec.present for spec in signature.with_role(Role.PAST, Role.STATE)):
+        return False
+    for layer, (kind, members) in enumerate(layer_kinds(signature)):
+        stem, endings = ("past_key_values", _KINDS) if kind == ATTENTION else ("past", STATE_KINDS)
+        for spec, ending in zip(members, endings):
+            past, present = values[spec.name], values[spec.present]
+            past.name, present.name = f"{stem}.{layer}.{ending}", f"present.{layer}.{ending}"
+            past.shape = ir.Shape(spec.shape)
+            present.shape = present.shape if kind == ATTENTION else past.shape.copy()
+    return True
 
 
 def _number(values: list[ir.Value], pattern: str) -> bool:

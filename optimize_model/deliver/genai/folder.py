@@ -1,4 +1,4 @@
-"""The output folder while it is a draft. Nothing gets its name until all of it is complete."""
+"""The output folder while it is unfinished. Nothing gets its name until all of it is complete."""
 
 from __future__ import annotations
 
@@ -15,13 +15,12 @@ import onnx_ir as ir
 
 from ...config import Config
 from ...errors import OptionError, VerificationError
-from ...measure.sameness import under_genai
+from ...measure.sameness import Verification, under_genai
 from ...models.decoders import cannot_run, ports_of
 from ...models.export import Duty, Export, Part, Source
 from ...models.figures import Figures
-from ...models.settings import Settings as Neighbours
+from ...models.settings import Settings
 from ...models.signature import Role, read_signature
-from ...models.usage import Usage
 from ...notes import Note, warning
 from ...passes.rewriting import target_of
 from ...progress import Progress
@@ -34,86 +33,97 @@ from ..call import Call
 from ..deliverable import Deliverable
 from ..folders import weights_of
 from ..result import Result
-from . import assembly, config
+from . import assembly, config, speculation
 from .export import Graphs, find
-from .settings import Settings, read_json
+from .settings import search_options, short_context, token_ids
 
 CONFIG, _AUDIO_CONFIG = "genai_config.json", "audio_processor_config.json"
+_COMPONENTS = "export.json"  # lists graphs that this folder does not have
 # Configuration, tokenizers, chat templates and licences, and not other copies of the weights.
 _COPIED_SUFFIXES, _COPIED_STEMS = (".jinja", ".json", ".md", ".model", ".tiktoken", ".txt"), ("LICENSE", "NOTICE")
-_LARGE_BUFFER = 1 << 30  # bytes
 _READ_IF_THERE = ("chat_template.jinja", *under_genai.TOKENIZER_FILES)
 
 
 @contextlib.contextmanager
-def drafted(call: Call) -> Iterator[Draft]:
-    """In a dry run, the draft is in the system's temporary folder. Raises OptimizeError."""
+def drafted(call: Call) -> Iterator[GenAIFolder]:
+    """In a dry run, the files are in the system's temporary folder. Raises OptimizeError."""
     assert isinstance(call.source, Path)
     if any(target_of(found).in_browser for found in call.configs.values()):
         raise OptionError("onnxruntime-genai does not run in a browser; give another --target, or leave --genai out")
     output = None if call.dry_run else call.output
     if output is None and not call.dry_run:
         raise OptionError("--genai writes a folder; give an output")
-    graphs = find(call.source, output)
+    graphs, guesser = find(call.source, output), find(call.draft, output) if call.draft else None
     if output and output.exists() and not output.is_dir():
         raise OptionError(f"--genai writes a folder, and {str(output)!r} is a file; give another OUTPUT")
-    if output and is_among(output, [graphs.home, *(model.parent for model in graphs.models)]):
-        raise OptionError(f"--genai would overwrite the export in {str(output)!r}; give another folder as OUTPUT")
-    if call.request.sample_inputs and graphs.encoder:
-        raise OptionError("--sample-inputs suits one model, and this export has an encoder too; leave it out")
+    for found in filter(None, (graphs, guesser)):
+        if output and is_among(output, [found.home, *(model.parent for model in found.models)]):
+            raise OptionError(f"--genai would overwrite the export in {str(output)!r}; give another folder as OUTPUT")
+    if call.request.sample_inputs and (graphs.encoder or guesser):
+        raise OptionError("--sample-inputs suits one model, and this folder gets two; leave it out")
     # On the output's file system, so that renaming is atomic.
     parent = output and next(place for place in (output, *output.absolute().parents) if place.exists())
     with writing(output):
         scratch = Path(tempfile.mkdtemp(prefix=".optimize-model-", dir=parent))
     try:
-        yield Draft(graphs, scratch, call.output)
+        yield GenAIFolder(graphs, guesser, scratch, call.output)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-class Draft(Deliverable):
-    """Its last graph is the decoder."""
+class GenAIFolder(Deliverable):
+    """Its last graph is the decoder. Before it may come Whisper's encoder, or a draft model that guesses tokens."""
 
-    def __init__(self, graphs: Graphs, scratch: Path, output: Path | None) -> None:
-        self._graphs, self._settings, self._output = graphs, Settings(graphs.home), output
-        self._draft, self._assembled = scratch / "draft", scratch / "assembled"
-        self._copied = [path for path in sorted(graphs.home.iterdir()) if _is_copied(path)]
+    def __init__(self, graphs: Graphs, guesser: Graphs | None, scratch: Path, output: Path | None) -> None:
+        self._output, self._scratch, self._unfinished = output, scratch, scratch / "unfinished"
+        self._settings, self._copied = Settings((graphs.home,)), _copied(graphs.home)
+        self._read = [model for found in (graphs, guesser) if found for model in found.models]
+        self._files: dict[Part, tuple[Path, str]] = {}
+        """For each graph, the user's file and the name in the folder."""
+        self._hidden_sizes: dict[str, int | None] = {}
         for name in under_genai.TOKENIZER_FILES:
-            read_json(graphs.home / name)
+            self._settings.read(name)
         with writing(output):
-            self._draft.mkdir()
+            self._unfinished.mkdir()
         for path in self._copied:
-            copy_atomically(path, self._draft / path.name)
+            copy_atomically(path, self._unfinished / path.name)
 
-        decoder = load_model(graphs.decoder)
-        source = self._saved(decoder, graphs.decoder) if assembly.adapt_decoder(decoder) else graphs.decoder
-        self._signature = read_signature(decoder)
-        self._ports = ports_of(self._signature)
-        self._hidden_size = _embedding_width(decoder, self._ports.ids)
+        exports = [
+            self._export(found, name) for found, name in ((guesser, config.DRAFT), (graphs, config.DECODER)) if found
+        ]
         # Faults in the settings should not cost a whole rewrite.
-        self._settings.token_ids(self._signature.with_role(Role.IDS)[0].limit or 1 << 31)
-        self._settings.search()
-        self._files = {Part(source, Duty.STEP if graphs.encoder else Duty.MODEL): (graphs.decoder, config.DECODER)}
+        vocabulary = exports[-1].parts[-1].signature.with_role(Role.IDS)[0].limit or 1 << 31
+        token_ids(self._settings, vocabulary)
+        search_options(self._settings, vocabulary)
+        if guesser:
+            speculation.check_pair(*exports)
+        super().__init__(exports, {part: output and output / name for part, (_, name) in self._files.items()})
+
+    def _export(self, graphs: Graphs, name: str) -> Export:
+        decoder = load_model(graphs.decoder)
+        source = self._saved(decoder, name) if assembly.adapt_decoder(decoder) else graphs.decoder
+        ports = ports_of(read_signature(decoder))
+        self._hidden_sizes[name] = config.embedding_width(decoder, ports.ids)
+        files = {Part(source, Duty.STEP if graphs.encoder else Duty.MODEL): (graphs.decoder, name)}
         if graphs.encoder and graphs.first_step:
             encoder = load_model(graphs.encoder)
-            assembly.add_cross_cache(encoder, load_model(graphs.first_step), len(self._ports.cross))
-            part = Part(self._saved(encoder, graphs.encoder), Duty.ENCODER)
-            self._files = {part: (graphs.encoder, config.ENCODER)} | self._files
-        outputs = {part: output and output / name for part, (_, name) in self._files.items()}
-        super().__init__([Export(tuple(self._files), Neighbours((graphs.home,)))], outputs)
+            assembly.add_cross_cache(encoder, load_model(graphs.first_step), len(ports.cross))
+            files = {Part(self._saved(encoder, config.ENCODER), Duty.ENCODER): (graphs.encoder, config.ENCODER)} | files
+        self._files |= files
+        return Export(tuple(files), Settings((graphs.home,)))
 
-    def _saved(self, model: ir.Model, origin: Path) -> Path:
+    def _saved(self, model: ir.Model, name: str) -> Path:
         """Beside the tokenizer and the preprocessor's settings, as the origin is."""
         with writing(self._output):
-            if not self._assembled.exists():
-                shutil.copytree(self._draft, self._assembled)
-        with stage(model, path := self._assembled / origin.name) as staged:
+            if not (assembled := self._scratch / "assembled").exists():
+                shutil.copytree(self._unfinished, assembled)
+        with stage(model, path := assembled / name) as staged:
             staged.commit()
         return path
 
     @property
     def files_read(self) -> list[Path]:
-        return [*self._graphs.models, *weights_of(self._graphs.models), *self._copied]
+        return [*self._read, *weights_of(self._read), *self._copied]
 
     @property
     def files_written(self) -> list[Path]:
@@ -126,59 +136,62 @@ class Draft(Deliverable):
         return self._files[part][0]
 
     def plan(self, part: Part, call: Call) -> tuple[Config, Path | None]:
-        chosen = call.config_for(self.origin(part))
-        if part.duty is Duty.ENCODER:
-            chosen = replace(chosen, genai=False, context_length=None)
-        else:
-            chosen = replace(chosen, context_length=chosen.context_length or self._settings.context_length())
-        return chosen, self._draft / self._files[part][1]
+        chosen, name = call.config_for(self.origin(part)), self._files[part][1]
+        if name == config.ENCODER:
+            return replace(
+                chosen, genai=False, context_length=None, kv_cache=None, speculate=False
+            ), self._unfinished / name
+        settings = next(export.settings for export in self.exports if part in export.parts)
+        chosen = replace(
+            chosen,
+            context_length=chosen.context_length or settings.context_length(),
+            short_context=short_context(settings),
+            speculate=chosen.speculate and name == config.DECODER,
+        )
+        if name == config.DRAFT:  # A wrong guess is taken back, which a window's buffer cannot do.
+            chosen = chosen.amended(disable=["window-buffers"], enable=set(chosen.enable) - {"window-buffers"})
+        return chosen, self._unfinished / name
 
     def complete(self, results: Mapping[Build, Result], call: Call, progress: Progress) -> None:
         for build, result in results.items():
             build.written.staged.commit()
             if (origin := self._files[build.original.part][0]) != build.original.part.source:
                 result.before = Figures.of(load_model(origin), stored_size(origin))
-        builds, result = list(results), list(results.values())[-1]
-        result.coded_notes += self._configure(builds)
-        if not call.request.verify:
-            return
-        if any("expanded" in build.verdict.where for build in builds):
-            text = "the folder did not run under GenAI: it has operators that only a GPU runs"
-            result.coded_notes.append(Note("not-run-under-genai", text))
-            return
-        progress("generating through onnxruntime-genai")
-        self._verify(builds, result)
+        builds = {self._files[build.original.part][1]: build for build in results}
+        models = {name: load_model(build.path) for name, build in builds.items()}
+        decoder = builds[config.DECODER]
+        result, target = results[decoder], decoder.original.target
+        content, notes = config.genai_config(
+            models, self._hidden_sizes, self._settings, target, decoder.config.speculate
+        )
+        result.coded_notes += notes
+        if encoder := models.get(config.ENCODER):
+            mel_bins = int(read_signature(encoder).inputs[0].shape[1] or 0)
+            self._write(_AUDIO_CONFIG, config.audio_processor_config(mel_bins, self._settings))
+        self._write(CONFIG, content)
+        if call.request.verify and any("expanded" in build.verdict.where for build in results):
+            self._conclude(Verification("skipped", "it has operators that only a GPU runs"), result)
+        elif call.request.verify:
+            progress("generating through onnxruntime-genai")
+            self._verify(builds, content, result)
 
-    def _configure(self, builds: list[Build]) -> Iterator[Note]:
-        """Writes GenAI's own files."""
-        *encoders, decoder = (load_model(build.path) for build in builds)
-        encoder, target = next(iter(encoders), None), builds[-1].original.target
-        content = config.genai_config(decoder, encoder, self._ports, self._hidden_size, self._settings, target)
-        files = {CONFIG: content}
-        if encoder is not None:
-            mel_bins = read_signature(encoder).inputs[0].shape[1]
-            files[_AUDIO_CONFIG] = config.audio_processor_config(int(mel_bins or 0), self._settings)
-        for name, entries in files.items():
-            write_atomically(self._draft / name, json.dumps(entries, indent=2).encode() + b"\n")
-        if ignored := self._settings.not_applied():
-            yield Note(
-                "settings-not-applied",
-                f"GenAI does not apply {', '.join(ignored)} from the export's generation settings",
-            )
-        if (size := _buffer_bytes(decoder, content)) > _LARGE_BUFFER:
-            yield Note(
-                "large-kv-buffer",
-                f"GenAI allocates {size / 1e9:.1f} GB of KV buffer for each sequence of the full context; "
-                "set max_length when you generate, or pass --context-length",
-            )
+    def _write(self, name: str, content: config.Json) -> None:
+        write_atomically(self._unfinished / name, json.dumps(content, indent=2).encode() + b"\n")
 
-    def _verify(self, builds: list[Build], result: Result) -> None:
-        *encoders, decoder = (build.original.part.path for build in builds)
-        wanted, target = comparison(builds[-1].config), builds[-1].original.target
+    def _verify(self, builds: Mapping[str, Build], content: config.Json, result: Result) -> None:
+        decoder, encoder = builds[config.DECODER], builds.get(config.ENCODER)
         verdict, doubts = under_genai.check(
-            self._draft, decoder, next(iter(encoders), None), self._signature, wanted, target
+            self._unfinished,
+            content,
+            decoder.original.part,
+            encoder and encoder.original.part.path,
+            comparison(decoder.config),
+            decoder.original.target,
         )
         result.coded_notes += [warning("genai-tokenizer", text) for text in doubts]
+        self._conclude(verdict, result)
+
+    def _conclude(self, verdict: Verification, result: Result) -> None:
         if verdict.status == "failed":
             result.verification = replace(
                 result.verification, status="failed", reason=verdict.reason, where=verdict.where
@@ -198,10 +211,10 @@ class Draft(Deliverable):
         """A new folder appears at once. An existing one keeps the user's files, and gets the configuration last."""
         output = self._output
         assert output is not None
-        drafts = [path for path in self._draft.iterdir() if path.is_file()]
+        drafts = [path for path in self._unfinished.iterdir() if path.is_file()]
         with writing(output):
             if not output.exists():
-                (finished := self._draft.with_name("finished")).mkdir()  # without the hidden folders of the builds
+                (finished := self._unfinished.with_name("finished")).mkdir()  # without the hidden folders of the builds
                 manifest.renew(finished, [draft.replace(finished / draft.name) for draft in drafts])
                 output.absolute().parent.mkdir(parents=True, exist_ok=True)
                 os.replace(finished, output)
@@ -213,7 +226,7 @@ class Draft(Deliverable):
             old_weights = weights_of(written) - weights_of(set(output.glob("*.onnx")) - set(written))
             (output / CONFIG).unlink(missing_ok=True)  # a folder that is half replaced must not load
             for path in written:
-                os.replace(self._draft / path.name, path)
+                os.replace(self._unfinished / path.name, path)
             for path in old_weights - {*written, *self.files_read}:
                 if path in self.files_written:
                     path.unlink(missing_ok=True)
@@ -224,20 +237,9 @@ class Draft(Deliverable):
                 list(results.values())[-1].coded_notes.append(warning("foreign-file", text))
 
 
-def _is_copied(path: Path) -> bool:
-    wanted = path.suffix.lower() in _COPIED_SUFFIXES or path.name.upper().startswith(_COPIED_STEMS)
-    return wanted and path.is_file() and path.name not in (CONFIG, _AUDIO_CONFIG)
+def _copied(home: Path) -> list[Path]:
+    def is_wanted(path: Path) -> bool:
+        is_text = path.suffix.lower() in _COPIED_SUFFIXES or path.name.upper().startswith(_COPIED_STEMS)
+        return is_text and path.is_file() and path.name not in (CONFIG, _AUDIO_CONFIG, _COMPONENTS)
 
-
-def _embedding_width(model: ir.Model, ids: str) -> int | None:
-    readers = Usage(model).readers(value for value in model.graph.inputs if value.name == ids)
-    tables = (node.inputs[0] for node, slot in readers if node.op_type == "Gather" and slot == 1)
-    return next((t.const_value.shape.numpy()[-1] for t in tables if t and t.const_value is not None), None)
-
-
-def _buffer_bytes(decoder: ir.Model, content: config.Json) -> int:
-    sizes, search = content["model"]["decoder"], content["search"]
-    name = sizes["inputs"]["past_key_names"] % 0
-    itemsize = next(value.dtype.itemsize for value in decoder.graph.inputs if value.name == name and value.dtype)
-    per_token = 2 * sizes["num_hidden_layers"] * sizes["num_key_value_heads"] * sizes["head_size"] * itemsize
-    return int(per_token * search["max_length"]) if search["past_present_share_buffer"] else 0
+    return sorted(filter(is_wanted, home.iterdir()))

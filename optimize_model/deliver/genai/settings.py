@@ -1,16 +1,13 @@
-"""Token ids, sampling defaults and limits, from the JSON files that an export leaves beside its models."""
+"""GenAI's token ids and search options, from the settings beside an export."""
 
 from __future__ import annotations
 
-import json
-import math
-from pathlib import Path
 from typing import Any
 
 from ...errors import InputError
-from ...storage.parsing import reading
+from ...models.settings import Settings
+from ...notes import Note
 
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "max_seq_len", "seq_length")
 # Each with transformers' default, whose type it must have.
 _SEARCH = {
     "do_sample": False,
@@ -23,95 +20,76 @@ _SEARCH = {
     "top_k": 50,
     "top_p": 1.0,
 }
-_AUDIO = {"chunk_length": 30, "hop_length": 160, "n_fft": 400}
-# What transformers applies while it generates, and GenAI does not.
-_NOT_APPLIED = ("bad_words_ids", "begin_suppress_tokens", "forced_decoder_ids", "min_p", "suppress_tokens", "typical_p")
+# What transformers applies while it generates and GenAI does not: these when set, and those when they are not 1.
+_LACKING = (
+    *("bad_words_ids", "begin_suppress_tokens", "suppress_tokens", "sequence_bias", "stop_strings"),
+    *("forced_bos_token_id", "forced_decoder_ids", "forced_eos_token_id", "max_new_tokens", "min_new_tokens"),
+    *("epsilon_cutoff", "eta_cutoff", "min_p", "top_h", "penalty_alpha", "diversity_penalty"),
+    *("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty", "watermarking_config"),
+)
+_LACKING_FACTORS = ("encoder_repetition_penalty", "guidance_scale", "num_beam_groups", "typical_p")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    with reading(repr(str(path))):
-        if not path.exists():
-            return {}
-        if not path.is_file():
-            raise InputError("it is not a regular file")
-        try:
-            content = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"it is not valid JSON ({error}); mend it, or export the model again") from None
-        if not isinstance(content, dict):
-            raise InputError("it holds no JSON object; mend it, or export the model again")
-        return content
-
-
-class Settings:
-    """generation_config.json overrides config.json, as in transformers."""
-
-    def __init__(self, home: Path) -> None:
-        self._home = home
-        if not any((home / name).exists() for name in ("config.json", "generation_config.json")):
-            raise InputError(
-                f"{str(home)!r} has no config.json, which names the token that ends a text; "
-                "copy it there from the model's repository"
-            )
-        self._entries: dict[str, tuple[Any, Path]] = {}
-        for path in (home / name for name in ("preprocessor_config.json", "config.json", "generation_config.json")):
-            content = read_json(path)
-            nested = content.get("text_config")
-            for key, value in (*(nested.items() if isinstance(nested, dict) else ()), *content.items()):
-                if value is not None:
-                    self._entries[key] = value, path
-
-    def _wrong(self, key: str, wanted: str) -> InputError:
-        value, path = self._entries[key]
-        return InputError(f"{key} in {str(path)!r} is {json.dumps(value)[:60]}, and must be {wanted}")
-
-    def _number(self, key: str, default: Any) -> Any:
-        value = self._entries.get(key, (default,))[0]
-        if isinstance(default, bool):
-            if not isinstance(value, bool):
-                raise self._wrong(key, "true or false")
-        elif type(value) not in (int, float) or not abs(value) < 1 << 31 or not math.isfinite(value):
-            raise self._wrong(key, "a number")
-        elif isinstance(default, int) and (value != int(value) or value < 0):
-            raise self._wrong(key, "a whole number, 0 or more")
-        return type(default)(value)
-
-    def context_length(self) -> int | None:
-        lengths = (self._number(key, 0) for key in _CONTEXT_KEYS)
-        return next((length for length in lengths if length > 1), None)
-
-    def search(self) -> dict[str, Any]:
-        return {key: self._number(key, default) for key, default in _SEARCH.items()}
-
-    def audio(self) -> dict[str, int]:
-        return {key: self._number(key, default) for key, default in _AUDIO.items()}
-
-    def not_applied(self) -> list[str]:
-        return [key for key in _NOT_APPLIED if self._entries.get(key, (None,))[0]]
-
-    def _ids(self, key: str) -> list[int]:
-        value = self._entries[key][0] if key in self._entries else []
-        ids = value if isinstance(value, list) else [value]
-        if any(type(token) is not int for token in ids):
-            raise self._wrong(key, "a token id, or a list of them")
-        return ids
-
-    def token_ids(self, vocabulary: int) -> dict[str, Any]:
-        """The model embeds the padding, so an id outside the vocabulary, such as -1, gives way to the end token."""
-        bos, eos, pad = (
-            [token for token in self._ids(f"{kind}_token_id") if 0 <= token < vocabulary]
-            for kind in ("bos", "eos", "pad")
+def token_ids(settings: Settings, vocabulary: int) -> dict[str, Any]:
+    """The model embeds the padding, so an id outside the vocabulary, such as -1, gives way to the end token."""
+    home = str(settings.home)
+    if settings.find("config.json", "generation_config.json") is None:
+        raise InputError(
+            f"{home!r} has no config.json, which names the token that ends a text; "
+            "copy it there from the model's repository"
         )
-        if not eos and "eos_token_id" in self._entries:
-            raise self._wrong("eos_token_id", f"one of the model's {vocabulary} tokens")
-        if not eos:
-            raise InputError(
-                f"neither config.json nor generation_config.json in {str(self._home)!r} has an eos_token_id; "
-                "add the id of the token that ends a text"
-            )
-        return {
-            "bos_token_id": (bos or eos)[0],
-            "eos_token_id": eos if len(eos) > 1 else eos[0],
-            "pad_token_id": (pad or eos)[0],
-        }
+    bos, eos, pad = (
+        [token for token in tokens if 0 <= token < vocabulary]
+        for tokens in (settings.token_ids("bos"), settings.end_ids(), settings.token_ids("pad"))
+    )
+    if not eos and settings.get("eos_token_id") is not None:
+        raise settings.wrong("eos_token_id", f"one of the model's {vocabulary} tokens")
+    if not eos:
+        raise InputError(
+            f"neither config.json nor generation_config.json in {home!r} has an eos_token_id; "
+            "add the id of the token that ends a text"
+        )
+    return {
+        "bos_token_id": (bos or eos)[0],
+        "eos_token_id": eos if len(eos) > 1 else eos[0],
+        "pad_token_id": (pad or eos)[0],
+    }
+
+
+def search_options(
+    settings: Settings, vocabulary: int, refused: dict[str, str] | None = None
+) -> tuple[dict[str, Any], list[Note]]:
+    """`refused` has the options that GenAI rejects for this folder, each with what it does not go with."""
+    search = {key: settings.number(key, default) for key, default in _SEARCH.items()}
+    search["early_stopping"] = settings.get("early_stopping") is True
+    search["top_k"] = min(search["top_k"], vocabulary)
+    if search["do_sample"]:
+        refused = {"num_beams": "sampling"} | (refused or {})
+    valid = {
+        "num_beams": 1 <= search["num_beams"] <= vocabulary // 2,
+        "repetition_penalty": search["repetition_penalty"] > 0,
+        "temperature": search["temperature"] >= 0,
+        "top_p": 0 <= search["top_p"] <= 1,
+    }
+    reasons = {key: f"does not go with {other}" for key, other in (refused or {}).items()}
+    reasons |= {key: "is out of range" for key, is_valid in valid.items() if not is_valid}
+    notes = []
+    for key, reason in reasons.items():
+        if search[key] != _SEARCH[key]:
+            text = f"under GenAI, the export's {key} of {search[key]} {reason}; the folder has {_SEARCH[key]}"
+            notes.append(Note("setting-rejected", text))
+            search[key] = _SEARCH[key]
+    lacking = [key for key in _LACKING if settings.get(key)]
+    if lacking := lacking + [key for key in _LACKING_FACTORS if settings.get(key, 1) != 1]:
+        text = f"GenAI does not apply {', '.join(lacking)} from the export's generation settings"
+        notes.append(Note("settings-not-applied", text))
+    return search, notes
+
+
+def short_context(settings: Settings) -> int | None:
+    """The length beyond which LongRoPE changes to its long factors."""
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters")
+    if not isinstance(rope, dict) or "long_factor" not in rope or rope["long_factor"] == rope.get("short_factor"):
+        return None
+    length = settings.get(key := "original_max_position_embeddings", rope.get(key))
+    return length if type(length) is int and length > 1 else None

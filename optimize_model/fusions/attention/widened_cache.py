@@ -13,6 +13,7 @@ from ...graph.attention import BIAS, KEY, KEY_MASK, PAST_KEY, QUERY, VALUE
 from ...graph.builder import Builder
 from ...graph.heads import side_by_side
 from ...graph.nodes import attribute, attributes, operands, optional, producer
+from ...graph.ops import RESHAPES
 from ...graph.rule import Replacement, RuleSet
 from .write import cheapest_mask
 
@@ -45,8 +46,13 @@ def append_to_widened_cache(g: Builder, node: ir.Node) -> Replacement | None:
 def _append_before(value: ir.Value, queries: object) -> ir.Node | None:
     """The Concat of (batch, heads, tokens, size) that adds an entry for each query, in a narrower type than `value`."""
     cast = producer(value, "Cast")
-    join = producer(cast.inputs[0], "Concat") if cast is not None else None
-    if join is None or len(join.inputs) != 2 or facts.rank(value) != 4 or facts.axis_of(join, 0) != 2:
+    narrow = cast and operands(cast)[0]
+    reshape = producer(narrow, *RESHAPES)
+    join = producer(reshape.inputs[0] if reshape else narrow, "Concat")
+    if join is None or len(join.inputs) != 2 or facts.rank(join.outputs[0]) != 4 or facts.axis_of(join, 0) != 2:
+        return None
+    batch, heads, tokens, size = dims = facts.shape(join.outputs[0])
+    if facts.shape(value) != dims and (heads, facts.shape(value)) != (1, (batch, tokens, size)):
         return None
     widens = facts.dtype(join.outputs[0]) in facts.HALF_TYPES and facts.dtype(value) == ir.DataType.FLOAT
     return join if widens and facts.shape(operands(join)[1])[2] == queries else None

@@ -47,9 +47,7 @@ class Tokenizer:
 
     @cached_property
     def end_ids(self) -> list[int]:
-        """The tokens that end a text or a turn."""
-        own = self._tokenizer.token_to_id(self._settings.special_text("eos") or "")
-        return list(dict.fromkeys([*self._settings.token_ids("eos"), *([] if own is None else [own])]))
+        return self._settings.end_ids()
 
     def encode(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
         """The ids and the token types, each with one row."""

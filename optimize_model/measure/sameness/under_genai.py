@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import importlib.util
-import json
 import os
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...inputs import conversations
-from ...models.decoders import Ports, ports_of
-from ...models.signature import Signature
+from ...models.decoders import LONGEST_RUN, Ports, ports_of
+from ...models.export import Part
 from ...runtime import genai_worker
 from ...runtime.feeds import Feeds, Sample
 from ...runtime.process import Refused, RuntimeMissing
@@ -34,12 +35,13 @@ def is_installed() -> bool:
 
 
 def check(
-    folder: Path, decoder: Path, encoder: Path | None, signature: Signature, comparison: Comparison, target: Target
+    folder: Path, content: dict[str, Any], decoder: Part, encoder: Path | None, comparison: Comparison, target: Target
 ) -> tuple[Verification, list[str]]:
-    """`decoder` and `encoder` are the originals. Returns warnings too."""
+    """`content` is that of genai_config.json. `decoder` and `encoder` are the originals. Returns warnings too."""
     if not is_installed():
         return Verification("skipped", "onnxruntime-genai is not installed; install optimize-model[genai]"), []
-    ports, config = ports_of(signature), json.loads((folder / "genai_config.json").read_bytes())["model"]
+    signature, config = decoder.signature, content["model"]
+    ports = ports_of(signature)
     on_cpu = target.on_gpu and not has_gpu()
     try:
         features: Feeds = {}
@@ -52,17 +54,23 @@ def check(
             features = written.cast(features)
             del written, judge
         # One token is left for the search, which stops at the context's end.
-        runs = conversations.record(Session(decoder), signature, config["context_length"] - 1, cross=cross)
+        runs = conversations.record(Session(decoder.source), signature, config["context_length"] - 1, cross=cross)
     except (Refused, RuntimeMissing) as obstacle:
         return Verification("skipped", f"the original does not generate: {obstacle}"), []
     samples = [sample for sample, _ in runs]
     fed = np.concatenate([sample.feeds[ports.ids].ravel() for sample in samples])
     unused = int(np.bincount(fed, minlength=config["vocab_size"]).argmin())
     scripts = [_script(ports, part, unused, features) for part in conversations.split(samples)]
+    if "speculative" in content:  # The single steps after the first prompt, all in one run.
+        steps = list(takewhile(lambda ids: ids.shape[1] == 1, scripts[0]["steps"][1 : 1 + LONGEST_RUN]))
+        scripts.append(scripts[0] | {"steps": [scripts[0]["steps"][0], *steps], "at_once": ports.logits})
+        runs += [
+            (replace(sample, label="a run of guesses, one token"), want) for sample, want in runs[: 1 + len(steps)]
+        ]
     answer = _ask(os.path.abspath(folder), on_cpu, unused, scripts)
     if "error" in answer:
         return Verification("failed", " ".join(answer["error"].split())[:300]), []
-    tally = Reference(decoder, signature, comparison, target).tally()
+    tally = Reference(decoder.source, signature, comparison, target).tally()
     where = f"onnxruntime-genai {answer['version']} on {'CUDA' if target.on_gpu and not on_cpu else 'the CPU'}"
     warnings = []
     if missing := [name for name in TOKENIZER_FILES if not (folder / name).exists()]:

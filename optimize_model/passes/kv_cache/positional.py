@@ -106,6 +106,19 @@ class Positional:
                 limit = bisect_left(range(1, limit), True, key=lambda tokens: not self._works(value, tokens))
         return limit
 
+    def changes_beyond(self, tokens: int) -> bool:
+        """Whether a token's angles change once its text has more than so many tokens."""
+        if any(op(node) == "If" for node in self._editor.graph):
+            return True  # between two tables, most likely
+        for value in dict.fromkeys(value for _, _, value in self.uses() if facts.is_float(value)):
+            dims = facts.shape(value)
+            if dims.count(self._editor.length) == 1 and self._works(value, tokens + 2):
+                alone, followed = self.at(value, tokens - 1, 1), self.at(value, tokens - 1, 3)
+                first = followed.take([0], dims.index(self._editor.length))
+                if alone.shape == first.shape and not np.allclose(alone, first, rtol=_ROUNDING, atol=_ROUNDING):
+                    return True
+        return False
+
     def table(self, value: ir.Value, context: int) -> np.ndarray:
         """The value for each position, with that axis first, if it depends on nothing but a token's position.
 

@@ -11,7 +11,7 @@ from ...fusions.attention import widened_cache
 from ...graph import facts
 from ...graph.attention import BIAS, KEY_MASK, PAST_KEY
 from ...graph.driver import rewrite
-from ...graph.nodes import Refusal, attribute, describe, need, op, optional
+from ...graph.nodes import Refusal, attribute, describe, maker_of, need, op, optional
 from ...graph.program import Program
 from ...graph.rule import RuleSet
 from ...models.decoders import Ports
@@ -26,12 +26,18 @@ CONTEXT_LENGTH = "optimize_model.context_length"
 Lookup = tuple[ir.Node, int, ir.Value, np.ndarray]
 
 
-def prepare(program: Program, ports: Ports, context: int) -> None:
-    """Runs on neutral operators, right before they are lowered."""
+def prepare(program: Program, ports: Ports, context: int, short_context: int | None = None) -> None:
+    """Runs on neutral operators, right before they are lowered. Beyond `short_context`, RoPE should change."""
     rewrite(program, RuleSet(CANONICAL, widened_cache.rules))
     editor = Editor(program, ports)
     positional = Positional(editor)
     context = positional.longest(context)
+    if short_context and short_context < context and not positional.changes_beyond(short_context):
+        context = short_context
+        program.note(
+            "short-rope-only",
+            f"the export holds only LongRoPE's short factors, so its context is cut to their {context} tokens",
+        )
     program.model.metadata_props[CONTEXT_LENGTH] = str(context)
     try:
         need(not ports.cross, "under GenAI, beam search with cross-attention needs the copy")
@@ -42,8 +48,25 @@ def prepare(program: Program, ports: Ports, context: int) -> None:
     except Refusal as reason:
         _copy(editor, positional, context)
         program.note("kv-cache-copied", f"each step copies the KV cache: {reason}")
+    if ports.states and editor.mask is not None:
+        _refuse_padding(Editor(program, ports))
     program.forget_sizes()
     rewrite(program)
+
+
+def _refuse_padding(editor: Editor) -> None:
+    """GenAI pads on the right, and a state would run on over the padding. Such a run fails, under this node's name."""
+    g, readers = editor.g, [use for use in editor.ids.uses() if op(use.node) != "Shape"]
+    missing = g.Sub(g.shape_tensor([editor.length]), editor.new_lengths())
+    zeros = g.Gather(g.constant([0], facts.dtype(editor.ids)), g.Min(missing, [1]))
+    maker_of(zeros).name = "a model with recurrent states takes no padded batch"
+    checked = g.Add(editor.ids, zeros)
+    editor.place_before(editor.graph[0])
+    for reader, slot in readers:
+        reader.replace_input_with(slot, checked)
+    editor.program.note(
+        "no-padded-batch", "its states would run on over padding, so a batch needs prompts of one length"
+    )
 
 
 def _share(editor: Editor, positional: Positional, context: int) -> None:

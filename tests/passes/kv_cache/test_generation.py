@@ -164,8 +164,9 @@ def test_cuda_shares_a_buffer_only_in_float16():
     assert note(rewritten(decoder(), "cuda", genai=True, float16=True)).startswith(SHARED)
 
 
-def test_a_float16_cache_that_is_widened_for_its_attention_is_shared():
-    model = decoder()
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_float16_cache_that_is_widened_for_its_attention_is_shared(groups):
+    model = decoder(groups=groups)
     for value in (*model.graph.input[2:], *model.graph.output[1:]):
         value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     nodes, make = [], onnx.helper.make_node

@@ -81,6 +81,7 @@ class Optimized:
     rules: Counter
     notes: list
     codes: list
+    census: dict
 
     @property
     def ops(self):
@@ -107,7 +108,8 @@ def rewritten(source, target="cpu", **options):
         proto = staged.to_proto()
     onnx.checker.check_model(proto, full_check=True)
     texts, codes = [note.text for note in result.notes], [note.code for note in result.notes]
-    return Optimized(proto, result.blocks, Counter(result.rules), texts, codes)
+    census = {kind.name: tally for kind, tally in result.census.items()}
+    return Optimized(proto, result.blocks, Counter(result.rules), texts, codes, census)
 
 
 def codes(result):

@@ -135,16 +135,11 @@ class Display:
     def _findings(self, result: dict[str, Any], is_alone: bool) -> None:
         if self._verbose:
             self._line("rules", ", ".join(f"{name} {count}" for name, count in result["rules"].items()) or "none fired")
-        fused, left = result["attention"]["fused"], result["attention"]["left"]
-        count = f"{fused} of {fused + len(left)} fused" if fused or left else "no block to fuse"
-        self._line("attention", count, "green" if result["fully_optimized"] else "yellow")
-        shown = left if self._verbose else left[:_BLOCKS_SHOWN]
-        for block in shown:
-            self._line("  left", f"{block['node']}: {block['reason']}", "yellow")
-        if len(left) > len(shown):
-            self._line("  left", f"{len(left) - len(shown)} more, which -v lists", "yellow")
-        self._kernels(result["attention"]["kernels"])
-        for shortfall in () if left else result["shortfalls"]:
+        blocks = {"attention": result["attention"]} | result["blocks"]
+        for kind, tally in blocks.items():
+            self._blocks(kind.replace("_", " "), tally["fused"], tally["left"])
+            self._kernels(result["attention"]["kernels"] if kind == "attention" else [])
+        for shortfall in () if any(tally["left"] for tally in blocks.values()) else result["shortfalls"]:
             self._line("not fully optimized", shortfall, "yellow")
         self._line(
             "runtime", f"needs ONNX Runtime {result['runtime']['oldest']} or later ({result['runtime']['reason']})"
@@ -161,6 +156,15 @@ class Display:
                 self._line("  costliest", f"about {layer['share']:.0%} of the loss: {layer['node']}, {layer['form']}")
         if timing := result["timing"]:
             self._timing(timing)
+
+    def _blocks(self, kind: str, fused: int, left: list[dict[str, str]]) -> None:
+        count = f"{fused} of {fused + len(left)} fused" if fused or left else "no block to fuse"
+        self._line(kind, count, "yellow" if left else "green")
+        shown = left if self._verbose else left[:_BLOCKS_SHOWN]
+        for block in shown:
+            self._line("  left", f"{block['node']}: {block['reason']}", "yellow")
+        if len(left) > len(shown):
+            self._line("  left", f"{len(left) - len(shown)} more, which -v lists", "yellow")
 
     def accuracy(self, accuracy: dict[str, Any], title: str = "accuracy") -> None:
         for label, line in accuracy_lines(accuracy, title):

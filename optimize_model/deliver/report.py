@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import OptimizeError
+from ..fusions.census import Tally
 from ..models.figures import Figures
 from ..notes import Note
 from ..version import __version__
@@ -85,10 +86,10 @@ def _result(result: Result) -> dict[str, Any]:
         "fully_optimized": result.fully_optimized,
         "shortfalls": result.shortfalls,
         "attention": {
-            "fused": blocks.fused,
-            "left": [{"node": node, "reason": why} for node, why in blocks.left],
+            **_tally(blocks),
             "kernels": [dataclasses.asdict(kernel) for kernel in blocks.kernels],
         },
+        "blocks": {kind: _tally(tally) for kind, tally in result.blocks.items()},
         "before": _figures(result.before),
         "after": _figures(result.after),
         "verification": {
@@ -104,6 +105,10 @@ def _result(result: Result) -> dict[str, Any]:
         "rules": result.rules,
         "seconds": round(result.seconds, 3),
     }
+
+
+def _tally(tally: Tally) -> dict[str, Any]:
+    return {"fused": tally.fused, "left": [{"node": node, "reason": why} for node, why in tally.left]}
 
 
 def _figures(model: Figures) -> dict[str, Any]:

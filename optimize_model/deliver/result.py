@@ -11,6 +11,7 @@ import onnx
 from ..config import Config
 from ..errors import OptimizeError
 from ..fusions.attention.census import Blocks
+from ..fusions.census import Tally
 from ..measure.loss import Accuracy
 from ..measure.sameness import Verification
 from ..measure.timing import Timing
@@ -42,6 +43,8 @@ class Result:
     before: Figures
     after: Figures
     attention: Blocks
+    blocks: dict[str, Tally]
+    """For each kind that the model has: attention, experts, recurrences and short_convolutions."""
     shortfalls: list[str]
     """Why the model is not fully optimized."""
     rules: dict[str, int]
@@ -103,6 +106,7 @@ def describe(build: Build) -> Result:
         before=original.figures,
         after=build.figures,
         attention=rewritten.blocks,
+        blocks={kind.name: tally for kind, tally in rewritten.census.items()},
         shortfalls=build.shortfalls,
         rules=rewritten.rules,
         changes=tradeoffs.chosen(config),

@@ -47,7 +47,7 @@ class Program:
     steps: list[Step] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     crashes: dict[str, tuple[str, str]] = field(default_factory=dict)  # by rule: the first node, and the exception
-    unfused: list[tuple[str, str]] = field(default_factory=list)  # the node of each attention block left, and why
+    unfused: dict[str, tuple[tuple[str, str], ...]] = field(default_factory=dict)  # by kind: the blocks left, and why
 
     def __post_init__(self) -> None:
         self.opset: int = self.model.opset_imports.get("", opsets.OLDEST)

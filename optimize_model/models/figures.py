@@ -11,7 +11,7 @@ import onnx_ir as ir
 # Operators that do the work of several, in any domain.
 _FUSED = re.compile(
     "Attention|LayerNorm|RMSNorm|GroupNorm|Gelu|Rotary|Swish|BiasAdd|NhwcConv|Padding$|"
-    "QOrdered|QLinearConv|.MatMul|MatMulNBits|BlockQuantized"
+    "QOrdered|QLinearConv|.MatMul|MatMulNBits|BlockQuantized|MoE|ConvWithState|DeltaNet"
 )
 
 

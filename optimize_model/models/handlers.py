@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ..errors import OptionError
 from ..fusions.attention.census import Blocks
+from ..fusions.census import BlockKind, Tally
 from .signature import Kind, Role, Signature
 
 
@@ -17,10 +18,13 @@ class Handler:
     needs: tuple[str, ...]
     """A fully optimized model has, for each of these words, an operator with it in its name."""
 
-    def shortfalls(self, blocks: Blocks, operators: Collection[str]) -> list[str]:
+    def shortfalls(self, census: Mapping[BlockKind, Tally], operators: Collection[str]) -> list[str]:
         """Why a model with these operators is not fully optimized; empty if it is."""
-        if blocks.left:
-            return [f"{len(blocks.left)} of {blocks.fused + len(blocks.left)} attention blocks left unfused"]
+        if left := {kind: tally for kind, tally in census.items() if tally.left}:
+            return [
+                f"{len(tally.left)} of {tally.fused + len(tally.left)} {kind.plural} left unfused"
+                for kind, tally in left.items()
+            ]
         missing = [word for word in self.needs if not any(word in name for name in operators)]
         return [f"no fused {word.lower()} operator, which a {self.name} model has" for word in missing]
 

@@ -12,7 +12,8 @@ import onnx_ir as ir
 
 from ..config import Config, Step
 from ..errors import OptimizeError, OptionError
-from ..fusions.attention.census import Blocks, count_blocks
+from ..fusions.attention.census import ATTENTION_BLOCKS, Blocks, with_details
+from ..fusions.census import BlockKind, Tally, count_blocks
 from ..graph.builder import Builder
 from ..graph.conversion import at_oldest_opset
 from ..graph.driver import rewrite
@@ -32,13 +33,14 @@ from ..version import __version__
 from . import tradeoffs
 from .actions import Actions
 from .simplify import CANONICAL
-from .table import LOWERING, Pass, passes, up_to_quantizing
+from .table import BLOCK_KINDS, LOWERING, Pass, passes, up_to_quantizing
 
 
 @dataclass(frozen=True)
 class Rewritten:
     model: ir.Model
     blocks: Blocks
+    census: dict[BlockKind, Tally]
     steps: list[Step]
     notes: list[Note]
     crashes: list[str]
@@ -140,8 +142,10 @@ def _program(model: ir.Model, actions: Actions, step_limit: int | None = None) -
 
 
 def _finished(program: Program) -> Rewritten:
-    blocks = count_blocks(program)
-    if blocks.left and (defaults := sum(value.is_initializer() for value in program.graph.inputs)):
+    census = count_blocks(program, BLOCK_KINDS)
+    blocks = with_details(program, census.get(ATTENTION_BLOCKS, Tally()))
+    is_any_left = any(tally.left for tally in census.values())
+    if is_any_left and (defaults := sum(value.is_initializer() for value in program.graph.inputs)):
         program.note(
             "initializers-as-inputs", f"{defaults} initializers are also inputs, so they are not read as constants"
         )
@@ -149,7 +153,7 @@ def _finished(program: Program) -> Rewritten:
     requirements = operator_requirements(program)
     drop_contradicted_records(model := finish(program))
     oldest = settle_oldest(model, program.target, requirements)
-    return Rewritten(model, blocks, program.steps, program.notes, crashes, oldest)
+    return Rewritten(model, blocks, census, program.steps, program.notes, crashes, oldest)
 
 
 def _left_as_it_is(model: ir.Model, config: Config) -> Rewritten:
@@ -159,7 +163,7 @@ def _left_as_it_is(model: ir.Model, config: Config) -> Rewritten:
     if flags := [*map(tradeoffs.flag, tradeoffs.taken(config))]:
         raise OptionError(f"{flags[0]} cannot be applied, as this model's {obstacle}; export it with a newer opset")
     note = Note("opset-too-old", f"left as it is: its {obstacle}; export it with a newer opset to have it optimized")
-    return Rewritten(model, Blocks(0, (), frozenset()), [], [note], [], settle_oldest(model, target_of(config), []))
+    return Rewritten(model, Blocks(), {}, [], [note], [], settle_oldest(model, target_of(config), []))
 
 
 def _run(stage: Pass, program: Program, config: Config) -> None:

@@ -8,8 +8,20 @@ from functools import partial
 from itertools import takewhile
 
 from ..config import EVERYTHING, Config
-from ..fusions import activations, attention, group_norm, norms, plain_norms, projections, rms_norm, rotary, snake
-from ..fusions.attention.census import take_census
+from ..fusions import (
+    activations,
+    attention,
+    experts,
+    group_norm,
+    norms,
+    plain_norms,
+    projections,
+    rms_norm,
+    rotary,
+    snake,
+)
+from ..fusions.attention.census import ATTENTION_BLOCKS
+from ..fusions.census import take_census
 from ..fusions.contrib import biases, embedding, integers, skip_norm
 from ..fusions.contrib import gemm_fast_gelu as gemm
 from ..fusions.cuda import diffusion, packed_heads
@@ -25,6 +37,7 @@ from .interface import input_types
 from .lower import activations as activation_kernels
 from .lower import attention as attention_kernels
 from .lower import channels_last, host_copies, load_time, prepacking, qordered, uploads
+from .lower import experts as expert_kernels
 from .lower import rotary as rotary_kernels
 from .lower.attention import packing
 from .prune import packing_mode, padding, ragged, rows, unmasked
@@ -36,6 +49,8 @@ PREPARATION = RuleSet(indexing.rules, products.rules)
 # Fixed forms, which the readers of attention then see as one node.
 NORMS_AND_ACTIVATIONS = RuleSet(norms.rules, group_norm.rules, activations.rules, rotary.rules)
 ATTENTION = RuleSet(PREPARATION, projections.rules, attention.rules)
+# What the report counts.
+BLOCK_KINDS = (ATTENTION_BLOCKS, experts.EXPERT_BLOCKS)
 # Work that nobody reads.
 SAVINGS = rows.rules
 # These follow quantization, which reads plain convolutions.
@@ -43,7 +58,13 @@ VOCODERS = RuleSet(snake.rules, norms.instance_rules, transposed_1d.rules, segme
 WINOGRAD = RuleSet(winograd.after_resize, upsampling.rules, winograd.rules, winograd_1d.rules)
 RAGGED = RuleSet(padding.rules, ragged.rules)
 # Each `core.` operator has a required rule here, which refuses what the target cannot run.
-LOWERING = RuleSet(attention_kernels.rules, rotary_kernels.rules, activation_kernels.rules, channels_last.lowering)
+LOWERING = RuleSet(
+    attention_kernels.rules,
+    rotary_kernels.rules,
+    activation_kernels.rules,
+    expert_kernels.rules,
+    channels_last.lowering,
+)
 # Fusions that only ONNX Runtime's own operators offer.
 RUNTIME_FUSIONS = RuleSet(embedding.rules, skip_norm.rules, biases.rules)
 # CUDA's own, which take what those have left.
@@ -63,6 +84,7 @@ class Pass:
 
 # The names that `--enable` takes, and where each is off without it.
 OPT_IN = {
+    "experts": "on the CPU for large experts in floats, if the graph computes only the chosen ones",
     "linear-as-conv": "for text",
     "lift-conv": "for all models",
     "skip-full-mask": "for all models",
@@ -92,10 +114,12 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("norms-and-activations", "fusing norms and activations", NORMS_AND_ACTIVATIONS),
         Pass("gelu-approximation", "approximating GELU", activations.approximation, when=config.gelu_approximation),
         Pass("qordered", "fusing int8 layers", None, qordered.fuse_qordered, config.qordered, qordered.layers),
+        Pass(None, "finding routers", action=partial(experts.prepare, quantizes=bool(config.quantize))),
+        Pass("fuse-experts", "fusing experts", experts.rules),
         Pass("fuse-attention", "fusing attention", ATTENTION),
         Pass(None, "fusing attention", action=actions.mention_unrelated_axes, when=not config.dynamic_axes),
         Pass("last-token-logits", "keeping the last logits", None, actions.keep_last_logits, config.last_token_logits),
-        Pass(None, "counting the attention blocks", action=take_census),
+        Pass(None, "counting the blocks", action=partial(take_census, kinds=BLOCK_KINDS)),
         Pass("savings", "removing unread work", SAVINGS),
         Pass("padding", "removing unread padding", padding.rules, actions.plan_packing, when=by_gather),
         Pass("padding", "removing unread padding", RAGGED, actions.plan_packing, when=by_sequence),

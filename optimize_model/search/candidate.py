@@ -94,7 +94,7 @@ class Build:
 
     @property
     def shortfalls(self) -> list[str]:
-        return self.handler.shortfalls(self.written.rewritten.blocks, self.figures.operators)
+        return self.handler.shortfalls(self.written.rewritten.census, self.figures.operators)
 
     @cached_property
     def judgement(self) -> verdict.Judgement:

@@ -98,6 +98,11 @@ class Target:
         return self.provider == "cpu"
 
     @property
+    def repacks_experts(self) -> bool:
+        """The CPU provider packs a MatMul's weight once, and those of a float MoE in every run."""
+        return self.provider == "cpu"
+
+    @property
     def lacks_winograd(self) -> bool:
         """The CPU provider convolves directly. Other providers and runtimes may have Winograd kernels of their own."""
         return self.provider == "cpu"

@@ -13,6 +13,7 @@ from ...graph.ops import LAYOUT
 from ...graph.program import Program
 from ...graph.tags import Tag
 from ...targets.cuda_kernels import ExpectedKernel, expected_kernels
+from ..census import BlockKind, Tally
 
 _PRODUCTS = frozenset({"MatMul", "Einsum", "Gemm", "MatMulInteger", "QLinearMatMul", "ms.FusedMatMul"})
 _MAX_VISITS = 256
@@ -20,12 +21,10 @@ WEIGHS = Tag[ir.Node]("weighs")  # on a Softmax: the product with the values, wh
 
 
 @dataclass(frozen=True)
-class Blocks:
+class Blocks(Tally):
     """The attention blocks of a model."""
 
-    fused: int
-    left: tuple[tuple[str, str], ...]  # the node of each block that was left, and why
-    heads: frozenset[tuple[int, int]]  # the head count and hidden size of the fused ones
+    heads: frozenset[tuple[int, int]] = frozenset()  # the head count and hidden size of the fused ones
     kernels: tuple[ExpectedKernel, ...] = ()  # on a GPU, what runs each fused one
 
 
@@ -66,10 +65,9 @@ def _why_left(program: Program, softmax: ir.Node) -> str:
     return f"its probabilities do not reach the values unchanged: see {describe(changer)}"
 
 
-def take_census(program: Program) -> None:
-    """Runs straight after the fusion, while the refusals are still on the nodes."""
-    program.unfused = [
-        (describe(node), _why_left(program, node))
+def _find_left(program: Program) -> list[tuple[ir.Node, str]]:
+    return [
+        (node, _why_left(program, node))
         for node in program.graph.all_nodes()
         if op(node) == "Softmax"
         and _reaches_product(node, ir.Node.predecessors)
@@ -85,12 +83,22 @@ def _chooses_a_kernel(node: ir.Node) -> bool:
     return [len(found) for found in blocks] == [1, 1] and not has_products
 
 
-def count_blocks(program: Program) -> Blocks:
-    fused = [node for node in program.graph.all_nodes() if "Attention" in node.op_type and op(node)[0] != "?"]
+def _fused(program: Program) -> list[ir.Node]:
+    known = (node for node in program.graph.all_nodes() if op(node)[0] != "?")
+    return [node for node in known if "Attention" in node.op_type and node.op_type != "LinearAttention"]
+
+
+def _count_fused(program: Program) -> int:
+    return len(_fused(program)) - sum(map(_chooses_a_kernel, program.graph.all_nodes()))
+
+
+ATTENTION_BLOCKS = BlockKind("attention", "attention blocks", _count_fused, _find_left)
+
+
+def with_details(program: Program, tally: Tally) -> Blocks:
     heads = set()
-    for node in fused:
+    for node in _fused(program):
         number, dims = attribute(node, "num_heads", attribute(node, "q_num_heads")), facts.fact(node.outputs[0]).shape
         if number and dims and isinstance(dims[-1], int):
             heads.add((number, dims[-1]))
-    count = len(fused) - sum(map(_chooses_a_kernel, program.graph.all_nodes()))
-    return Blocks(count, tuple(program.unfused), frozenset(heads), tuple(expected_kernels(program)))
+    return Blocks(tally.fused, tally.left, frozenset(heads), tuple(expected_kernels(program)))

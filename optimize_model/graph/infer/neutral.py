@@ -7,7 +7,7 @@ from ..dims import Dim, Shape
 from .call import Call, Inferred, infers
 from .compute import require_tokens, same_shape
 
-infers("core.GroupNorm", "core.Rotary")(same_shape)
+infers("core.Experts", "core.GroupNorm", "core.Rotary")(same_shape)
 
 
 def attention_shapes(call: Call, heads: int, kv_heads: int, past_input: int) -> Inferred:

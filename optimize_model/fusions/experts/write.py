@@ -1,0 +1,236 @@
+"""Writes a mixture as `core.Experts`, which `graph/experts.py` describes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ...graph import facts
+from ...graph.builder import Builder
+from ...graph.dims import Poly, as_atom, product
+from ...graph.nodes import Refusal, attributes, describe, need, op, operands, producer
+from ...graph.ops import RESHAPES
+from ...graph.program import Program
+from ...graph.rule import Replacement, RuleSet
+from ...graph.tags import Tag
+from ...storage import release
+from ...targets.kernels import need_kernel
+from .layer import Expert, Strided, read_expert
+from .routers import ROUTER, Router, find_routers
+from .slots import Slots
+from .sums import Mixture, read_mixture, sum_goes_on
+from .terms import Apply, Read, Term, blame
+
+rules = RuleSet()
+
+NAME = "experts"
+# The weights of an expert from which packing them anew in each run costs more than a dozen small nodes do.
+_COSTLY_TO_PACK = 1 << 16
+_SLOWER = "in floats, MoE is slower on a prompt than these nodes; --quantize or --enable experts fuses them"
+_Parts = tuple[tuple[Strided | None, ...], ...]
+_STACKED = Tag[dict[_Parts, ir.Value]]("stacked")  # on a weight, so that the branches of an If share one stack
+
+
+def prepare(program: Program, *, quantizes: bool) -> None:
+    find_routers(program)
+    if quantizes:  # in integers the kernel is the faster at any size
+        program.enabled |= {NAME}
+
+
+@rules.on("Add", "Sum", "Mul", "MatMul", "ReduceSum", "ScatterND", "ScatterElements", name=NAME)
+def fuse_experts(g: Builder, node: ir.Node) -> Replacement | None:
+    """Fuses the experts that a router chooses among."""
+    router, result = ROUTER.get(node), node.outputs[0]
+    if router is None or router.is_settled or not facts.is_float(result) or sum_goes_on(result):
+        return None
+    if facts.rank(result) < 2 or product(facts.shape(result)) != router.tokens * facts.width(result):
+        return None
+    try:
+        mixture = read_mixture(router, result)
+        if len(mixture.terms) < router.experts:
+            router.found = max(router.found, len(mixture.terms))
+            return None
+        column = as_atom(mixture.column)
+        assert column is not None
+        terms = (mixture.terms[expert] for expert in range(router.experts))
+        experts = [read_expert(mixture.slots, term, column, facts.dtype(result)) for term in terms]
+    except Refusal as refusal:
+        # The router's own arithmetic is tried too, and says nothing.
+        if not router.refusal and facts.width(result) not in (1, router.top_k, router.experts):
+            router.refusal = str(refusal)
+        raise
+    router.is_settled = True
+    try:
+        _need_unshared(g, mixture, experts, result)
+        fused = _write(g, mixture, experts)
+    except Refusal as refusal:
+        router.refusal = str(refusal)
+        raise
+    router.refusal, router.replaced = "", node
+    total = g.cast(g.reshape(fused, facts.shape(result)), facts.dtype(result))
+    for other in reversed(mixture.others):
+        total = g.Add(g.reshape(other, facts.shape(result)), total)
+    return total
+
+
+def _need_unshared(g: Builder, mixture: Mixture, experts: list[Expert], result: ir.Value) -> None:
+    """Whatever else reads an expert keeps its nodes alive, and a second copy of its weights."""
+    layers = mixture.slots.layers
+    stored = {linear.weight.stored for expert in experts for linear in (*expert.first, expert.second)}
+    pending = list(stored)
+    seen = set(pending)
+    for value in pending:
+        need(not value.is_graph_output(), f"{describe(value)} is an output of the model too")
+        for reader, _ in value.uses():
+            if op(reader) == "Shape" or (
+                facts.is_fixed(value) and reader.graph not in (g.scope.graph, g.program.graph)
+            ):
+                continue
+            need(reader in layers, f"{describe(reader)} reads the experts too")
+            pending += [made for made in reader.outputs if made is not result and made not in seen]
+            seen.update(reader.outputs)
+
+
+def _write(g: Builder, mixture: Mixture, experts: list[Expert]) -> ir.Value:
+    slots, router, sample = mixture.slots, mixture.slots.router, experts[0]
+    x, (width, hidden) = sample.x, sample.second.weight.dims
+    dtype = facts.dtype(x)
+    need_kernel(g.program, "ms.MoE", dtype)
+    need(all(expert.x is x for expert in experts), "its experts read different inputs")
+    need(all(expert.activation == sample.activation for expert in experts), "its experts differ in their activations")
+    linears = [linear for expert in experts for linear in (*expert.first, expert.second)]
+    sizes = [(hidden, width)] * len(sample.first) + [(width, hidden)]
+    need([linear.weight.dims for linear in linears] == sizes * len(experts), "its layers differ in their widths")
+    need(all(facts.dtype(linear.weight.stored) == dtype for linear in linears), "its weights are of another type")
+    if (
+        g.program.target.repacks_experts
+        and NAME not in g.program.enabled
+        and width * hidden * len(sizes) >= _COSTLY_TO_PACK
+    ):
+        need(_wastes_work(mixture), _SLOWER)
+    weights = _same_for_all(g, slots, [expert.weights for expert in experts])
+    need(_is_nonnegative(weights), f"the weights of its experts may be negative: see {describe(weights)}")
+    if facts.rank(x) not in (2, 3) or facts.width(x) != width:
+        x = g.reshape(x, (router.tokens, width))
+    if any(expert.input_weights for expert in experts):
+        need(router.top_k == 1, "it weighs the input of each expert, and not the result")
+        factors = _same_for_all(g, slots, [expert.input_weights for expert in experts])
+        x = g.Mul(x, g.cast(g.reshape(factors, (*facts.shape(x)[:-1], 1)), dtype))
+    return g.op(
+        "core.Experts",
+        x,
+        _chosen(g, router),
+        g.cast(weights, dtype),
+        _stacked(g, tuple(tuple(half.weight for half in expert.first) for expert in experts), dtype),
+        _stacked(g, tuple(tuple(half.bias for half in expert.first) for expert in experts), dtype),
+        _stacked(g, tuple((expert.second.weight,) for expert in experts), dtype),
+        _stacked(g, tuple((expert.second.bias,) for expert in experts), dtype),
+        **sample.activation._asdict(),
+    )
+
+
+def _wastes_work(mixture: Mixture) -> bool:
+    """Whether the graph computes twice the experts that it needs, or copies the weights of those that it does."""
+    router = mixture.slots.router
+    products = (node for node in mixture.slots.layers if op(node) == "MatMul" and node.outputs[0] not in mixture.sums)
+    copies = any(not any(map(facts.is_fixed, node.inputs)) for node in products)
+    return copies or (mixture.is_dense and router.experts >= 2 * router.top_k)
+
+
+def _chosen(g: Builder, router: Router) -> ir.Value:
+    return g.reshape(router.chosen, (router.tokens, router.top_k))
+
+
+def _same_for_all(g: Builder, slots: Slots, factors: list[list[Term]]) -> ir.Value:
+    """The product of each expert's factors, (tokens, top_k)."""
+    built = set()
+    for expert, own in enumerate(factors):
+        values = _widened(g, [_built(g, slots, expert, factor) for factor in own] or [g.constant(np.float32(1))])
+        built.add(functools.reduce(g.Mul, values))
+    need(len(built) == 1, "its experts are weighted in different ways")
+    return g.expand(built.pop(), (slots.router.tokens, slots.router.top_k))
+
+
+def _built(g: Builder, slots: Slots, expert: int, term: Term) -> ir.Value:
+    router = slots.router
+    if isinstance(term, np.ndarray):
+        return g.constant(term)
+    if isinstance(term, Apply):
+        args = _widened(g, [_built(g, slots, expert, arg) for arg in term.args if arg is not None])
+        given = [None if arg is None else args.pop(0) for arg in term.args]
+        return g.op(term.name, *given, **(attributes(term.node) if term.name == op(term.node) else {}))
+    if isinstance(term, Read):
+        found = product(facts.shape(term.value)), term.offset
+        if found == (slots.count, slots.flat):
+            return g.reshape(term.value, (router.tokens, router.top_k))
+        if found == (router.tokens * router.experts, slots.token * router.experts + expert):
+            return g.GatherElements(g.reshape(term.value, (router.tokens, router.experts)), _chosen(g, router), axis=1)
+        if found == (router.tokens, slots.token):
+            return g.reshape(term.value, (router.tokens, 1))
+        if found == (router.experts, expert):
+            return g.Gather(g.reshape(term.value, (router.experts,)), _chosen(g, router))
+    raise Refusal(blame(None if isinstance(term, Poly) else term, "is not the token's own weight for the expert"))
+
+
+def _widened(g: Builder, values: list[ir.Value]) -> list[ir.Value]:
+    """Factors that Casts kept apart, in one type. Plain numbers take the type of the tensors."""
+    floats = sorted(filter(facts.is_float, values), key=lambda v: (not facts.is_constant(v), facts.dtype(v).itemsize))
+    kept = [not floats or facts.dtype(value) == ir.DataType.BOOL for value in values]
+    return [value if keep else g.cast(value, facts.dtype(floats[-1])) for value, keep in zip(values, kept)]
+
+
+def _is_nonnegative(value: ir.Value) -> bool:
+    if facts.is_constant(value):
+        return bool(np.all(facts.array(value) >= 0))
+    if producer(value, "Softmax", "Sigmoid", "Exp", "Relu", "Softplus", "Abs", "Sqrt"):
+        return True
+    if node := producer(value, "Add", "Mul", "Div", "Min", "Concat"):
+        return all(map(_is_nonnegative, operands(node)))
+    if node := producer(value, "Max", "Clip"):
+        bounded = any(source is not None and _is_nonnegative(source) for source in node.inputs[:2])
+        return bounded and all(source is None or _is_nonnegative(source) for source in node.inputs[2:])
+    if node := producer(value, "Where"):
+        return all(map(_is_nonnegative, operands(node)[1:]))
+    passes_on = (
+        *RESHAPES,
+        "Transpose",
+        "Expand",
+        "Slice",
+        "Gather",
+        "GatherElements",
+        "TopK",
+        "ReduceSum",
+        "Reciprocal",
+    )
+    if (node := producer(value, *passes_on)) or ((node := producer(value, "Cast")) and facts.is_float(value)):
+        return _is_nonnegative(operands(node)[0])
+    return facts.fact(value).dtype == ir.DataType.BOOL
+
+
+def _stacked(g: Builder, parts: _Parts, dtype: ir.DataType) -> ir.Value | None:
+    """The experts' matrices or biases in one tensor, with the rows of an expert's parts in turn."""
+    if (first := next((part for own in parts for part in own if part), None)) is None:
+        return None
+    made = _STACKED.get(first.stored) or _STACKED.set(first.stored, {})
+    if parts not in made:
+        dims = (len(parts), first.dims[0] * len(parts[0]), *first.dims[1:])
+        made[parts] = g.lazy(lambda: _stack(parts, dims, dtype), dtype, dims, f"{first.stored.name}.experts")
+    return made[parts]
+
+
+def _stack(parts: _Parts, dims: Sequence[int], dtype: ir.DataType) -> np.ndarray:
+    stack, wanted = np.zeros(dims, dtype.numpy()), {}
+    for expert, own in enumerate(parts):
+        for row, part in enumerate(own):
+            if part is not None:
+                wanted.setdefault(part.stored, []).append((stack[expert, row :: len(own)], part))
+    for stored, copies in wanted.items():
+        elements = np.ravel(facts.array(stored))
+        for rows, part in copies:
+            strides = [stride * elements.itemsize for stride in part.strides]
+            rows[...] = np.lib.stride_tricks.as_strided(elements[part.start :], part.dims, strides, writeable=False)
+        release(stored.const_value)
+    return stack

@@ -26,6 +26,8 @@ NODES = {
     "ms.LinearAttention": ("t t t", "q_num_heads=1, kv_num_heads=1"),
     "ms.CausalConvWithState": ("t t", ""),
     "ms.GatedRMSNorm": ("t t t", ""),
+    "ms.MoE": ("t t t t t", "k=1"),
+    "ms.QMoE": ("t t u t t u t", "k=1"),
     "ms.QAttention": ("t u f f f", "num_heads=1"),
     **dict.fromkeys(["ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization"], ("t t t", "")),
     **dict.fromkeys(["LayerNormalization", "RMSNormalization", "ms.BiasGelu", "ms.FusedMatMul"], ("t t", "")),

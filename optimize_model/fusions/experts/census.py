@@ -10,6 +10,7 @@ from ...graph import facts
 from ...graph.nodes import REFUSAL, maker_of, op, operands
 from ...graph.ops import ELEMENTWISE, LAYOUT
 from ...graph.program import Program
+from ...targets.kernels import missing_kernel
 from ..census import BlockKind
 from .routers import ROUTER, Router
 
@@ -50,6 +51,8 @@ def _has_experts(router: Router) -> bool:
 def _why_left(program: Program, router: Router) -> str:
     if program.disabled & {"experts", "fuse-experts"}:
         return "the fusion of experts is disabled"
+    if lack := missing_kernel(program, "ms.MoE", facts.dtype(router.scores)):
+        return lack
     refused = router.replaced and REFUSAL.get(router.replaced)
     return refused or router.refusal or f"no sum holds more than {router.found} of its {router.experts} experts"
 
@@ -60,7 +63,7 @@ def _find_left(program: Program) -> Iterator[tuple[ir.Node, str]]:
     routers = dict.fromkeys(ROUTER.get(node) for node in nodes if op(node) in ("Mul", "Where", *_PRODUCTS))
     for router in {_scoring_product(router): router for router in routers if router}.values():
         is_fused = router.replaced is not None and router.replaced.graph is None
-        if not is_fused and _has_experts(router):
+        if not is_fused and (router.is_settled or _has_experts(router)):
             yield maker_of(router.chosen), _why_left(program, router)
 
 

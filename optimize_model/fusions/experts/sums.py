@@ -15,7 +15,7 @@ from .arithmetic import contraction
 from .dispatch import RowScatter, lists_expert, rank_among_hits
 from .routers import Router, fill_of
 from .slots import OUTPUT, Slots
-from .terms import Apply, Read, Term, blame, number_in, operands_of
+from .terms import Apply, Read, Term, blame, located, number_in, operands_of
 from .trace import Trace
 
 _SCATTERS = ("ScatterND", "ScatterElements")
@@ -73,8 +73,11 @@ def read_mixture(router: Router, result: ir.Value) -> Mixture:
     for summand in mixture.sums:
         node = maker_of(summand)
         mixture.slots.layers.add(node)
-        is_scatter = op(node) in _SCATTERS
-        for expert, term in (_scattered(trace, mixture, node) if is_scatter else _summed(trace, mixture, node)).items():
+        try:
+            terms = (_scattered if op(node) in _SCATTERS else _summed)(trace, mixture, node)
+        except Refusal as refusal:
+            raise Refusal(located(refusal, summand)) from None
+        for expert, term in terms.items():
             mixture.terms[expert] = (
                 Apply("Add", (mixture.terms[expert], term), node) if expert in mixture.terms else term
             )

@@ -107,3 +107,8 @@ def blame(term: Term | None, complaint: str) -> str:
     if isinstance(term, Read | Apply | Total):
         return f"{describe(term.value if isinstance(term, Read) else term.node)} {complaint}"
     return f"a number {complaint}"
+
+
+def located(refusal: Refusal, value: ir.Value) -> str:
+    """The reason, with the node where it arose unless it names one."""
+    return str(refusal) if " '" in str(refusal) else f"at {describe(value)}, {refusal}"

@@ -19,7 +19,7 @@ from ...graph.nodes import Refusal, describe, need, op
 from ...graph.ops import RESHAPES
 from .lengths import length
 from .slots import INPUT, Slots, channels_in, strides_of
-from .terms import Read, Term, as_term, whole
+from .terms import Read, Term, as_term, located, whole
 
 Follower: TypeAlias = Callable[["Trace", ir.Node, ir.Value, Dim], Term]
 
@@ -66,8 +66,7 @@ class Trace:
                 need(self._depth < _MAX_DEPTH, "too deep")
                 found = self._follow(value, offset)
             except Refusal as refusal:
-                is_named = "'" in str(refusal)
-                found = Read(value, offset, str(refusal) if is_named else f"at {describe(value)}, {refusal}")
+                found = Read(value, offset, located(refusal, value))
             self._depth -= 1
             self._known[value, offset] = found
         return self._known[value, offset]
@@ -119,9 +118,11 @@ class Trace:
 
     def _stored(self, value: ir.Value, offset: Dim) -> Term:
         if facts.is_float(value):
-            is_number = facts.known_scalar(value) is not None or not channels_in(offset)
-            number = uniform(value) if is_number else None
-            return Read(value, offset) if number is None else np.asarray(number, facts.dtype(value).numpy())
+            number = uniform(value)
+            is_weight = number and channels_in(offset) and facts.known_scalar(value) is None
+            return (
+                Read(value, offset) if number is None or is_weight else np.asarray(number, facts.dtype(value).numpy())
+            )
         numbers = facts.array(value).ravel()
         need(self.slots.fits(offset, numbers.size), "an index is out of range")
         if isinstance(offset, int) or (numbers == numbers[0]).all():

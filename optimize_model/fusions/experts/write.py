@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,19 +9,17 @@ import onnx_ir as ir
 
 from ...graph import facts
 from ...graph.builder import Builder
-from ...graph.dims import Poly, as_atom, product
-from ...graph.nodes import Refusal, attributes, describe, need, op, operands, producer
-from ...graph.ops import RESHAPES
+from ...graph.dims import as_atom, product
+from ...graph.nodes import Refusal, describe, need, op
 from ...graph.program import Program
 from ...graph.rule import Replacement, RuleSet
 from ...graph.tags import Tag
 from ...storage import release
 from ...targets.kernels import need_kernel
 from .layer import Expert, Strided, read_expert
-from .routers import ROUTER, Router, find_routers
-from .slots import Slots
+from .routers import ROUTER, find_routers
 from .sums import Mixture, read_mixture, sum_goes_on
-from .terms import Apply, Read, Term, blame
+from .weighting import chosen_experts, is_never_negative, slot_weights
 
 rules = RuleSet()
 
@@ -111,18 +108,18 @@ def _write(g: Builder, mixture: Mixture, experts: list[Expert]) -> ir.Value:
         and width * hidden * len(sizes) >= _COSTLY_TO_PACK
     ):
         need(_wastes_work(mixture), _SLOWER)
-    weights = _same_for_all(g, slots, [expert.weights for expert in experts])
-    need(_is_nonnegative(weights), f"the weights of its experts may be negative: see {describe(weights)}")
+    weights = slot_weights(g, slots, [expert.weights for expert in experts])
+    need(is_never_negative(weights), "the weights of its experts may be negative, which MoE cannot take")
     if facts.rank(x) not in (2, 3) or facts.width(x) != width:
         x = g.reshape(x, (router.tokens, width))
     if any(expert.input_weights for expert in experts):
         need(router.top_k == 1, "it weighs the input of each expert, and not the result")
-        factors = _same_for_all(g, slots, [expert.input_weights for expert in experts])
+        factors = slot_weights(g, slots, [expert.input_weights for expert in experts])
         x = g.Mul(x, g.cast(g.reshape(factors, (*facts.shape(x)[:-1], 1)), dtype))
     return g.op(
         "core.Experts",
         x,
-        _chosen(g, router),
+        chosen_experts(g, router),
         g.cast(weights, dtype),
         _stacked(g, tuple(tuple(half.weight for half in expert.first) for expert in experts), dtype),
         _stacked(g, tuple(tuple(half.bias for half in expert.first) for expert in experts), dtype),
@@ -138,76 +135,6 @@ def _wastes_work(mixture: Mixture) -> bool:
     products = (node for node in mixture.slots.layers if op(node) == "MatMul" and node.outputs[0] not in mixture.sums)
     copies = any(not any(map(facts.is_fixed, node.inputs)) for node in products)
     return copies or (mixture.is_dense and router.experts >= 2 * router.top_k)
-
-
-def _chosen(g: Builder, router: Router) -> ir.Value:
-    return g.reshape(router.chosen, (router.tokens, router.top_k))
-
-
-def _same_for_all(g: Builder, slots: Slots, factors: list[list[Term]]) -> ir.Value:
-    """The product of each expert's factors, (tokens, top_k)."""
-    built = set()
-    for expert, own in enumerate(factors):
-        values = _widened(g, [_built(g, slots, expert, factor) for factor in own] or [g.constant(np.float32(1))])
-        built.add(functools.reduce(g.Mul, values))
-    need(len(built) == 1, "its experts are weighted in different ways")
-    return g.expand(built.pop(), (slots.router.tokens, slots.router.top_k))
-
-
-def _built(g: Builder, slots: Slots, expert: int, term: Term) -> ir.Value:
-    router = slots.router
-    if isinstance(term, np.ndarray):
-        return g.constant(term)
-    if isinstance(term, Apply):
-        args = _widened(g, [_built(g, slots, expert, arg) for arg in term.args if arg is not None])
-        given = [None if arg is None else args.pop(0) for arg in term.args]
-        return g.op(term.name, *given, **(attributes(term.node) if term.name == op(term.node) else {}))
-    if isinstance(term, Read):
-        found = product(facts.shape(term.value)), term.offset
-        if found == (slots.count, slots.flat):
-            return g.reshape(term.value, (router.tokens, router.top_k))
-        if found == (router.tokens * router.experts, slots.token * router.experts + expert):
-            return g.GatherElements(g.reshape(term.value, (router.tokens, router.experts)), _chosen(g, router), axis=1)
-        if found == (router.tokens, slots.token):
-            return g.reshape(term.value, (router.tokens, 1))
-        if found == (router.experts, expert):
-            return g.Gather(g.reshape(term.value, (router.experts,)), _chosen(g, router))
-    raise Refusal(blame(None if isinstance(term, Poly) else term, "is not the token's own weight for the expert"))
-
-
-def _widened(g: Builder, values: list[ir.Value]) -> list[ir.Value]:
-    """Factors that Casts kept apart, in one type. Plain numbers take the type of the tensors."""
-    floats = sorted(filter(facts.is_float, values), key=lambda v: (not facts.is_constant(v), facts.dtype(v).itemsize))
-    kept = [not floats or facts.dtype(value) == ir.DataType.BOOL for value in values]
-    return [value if keep else g.cast(value, facts.dtype(floats[-1])) for value, keep in zip(values, kept)]
-
-
-def _is_nonnegative(value: ir.Value) -> bool:
-    if facts.is_constant(value):
-        return bool(np.all(facts.array(value) >= 0))
-    if producer(value, "Softmax", "Sigmoid", "Exp", "Relu", "Softplus", "Abs", "Sqrt"):
-        return True
-    if node := producer(value, "Add", "Mul", "Div", "Min", "Concat"):
-        return all(map(_is_nonnegative, operands(node)))
-    if node := producer(value, "Max", "Clip"):
-        bounded = any(source is not None and _is_nonnegative(source) for source in node.inputs[:2])
-        return bounded and all(source is None or _is_nonnegative(source) for source in node.inputs[2:])
-    if node := producer(value, "Where"):
-        return all(map(_is_nonnegative, operands(node)[1:]))
-    passes_on = (
-        *RESHAPES,
-        "Transpose",
-        "Expand",
-        "Slice",
-        "Gather",
-        "GatherElements",
-        "TopK",
-        "ReduceSum",
-        "Reciprocal",
-    )
-    if (node := producer(value, *passes_on)) or ((node := producer(value, "Cast")) and facts.is_float(value)):
-        return _is_nonnegative(operands(node)[0])
-    return facts.fact(value).dtype == ir.DataType.BOOL
 
 
 def _stacked(g: Builder, parts: _Parts, dtype: ir.DataType) -> ir.Value | None:

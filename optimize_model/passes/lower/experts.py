@@ -12,10 +12,11 @@ import onnx_ir as ir
 
 from ...graph import facts
 from ...graph.builder import Builder
-from ...graph.experts import FIRST, SECOND_BIAS
+from ...graph.experts import FIRST, SECOND, SECOND_BIAS
 from ...graph.nodes import attribute, need, operands, optional, producer
 from ...graph.rule import Replacement, RuleSet
 from ...targets.kernels import need_kernel
+from ...targets.operators.experts import fits_cuda
 
 rules = RuleSet()
 
@@ -28,6 +29,8 @@ def lower_experts(g: Builder, node: ir.Node) -> Replacement | None:
     """MoE takes the chosen experts as the only finite logits."""
     x, chosen, weights, first = operands(node)[: FIRST + 1]
     need_kernel(g.program, "ms.MoE", facts.dtype(x))
+    widths = facts.width(x), facts.width(operands(node)[SECOND])
+    need(not g.program.target.on_gpu or fits_cuda(widths), "MoE on CUDA needs widths from 16, in multiples of 8")
     activation = _activation(node)
     logits, total = _logits(g, weights)
     floor = g.expand(g.scalar(-math.inf, x), (facts.shape(chosen)[0], facts.shape(first)[0]))

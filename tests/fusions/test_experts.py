@@ -1,0 +1,281 @@
+"""Routed experts: every spelling is fused and right, and what only looks like one is left, with a reason."""
+
+import numpy as np
+import onnx
+import pytest
+from expert_graphs import ACTIVATIONS, HIDDEN, ROUTERS, SPELLINGS, WIDTH, experts_model
+from harness import assert_same, feeds_for, model_of, optimized, rewritten
+
+from optimize_model import NotFusedError, optimize
+from optimize_model.deliver.report import as_entry
+from optimize_model.deliver.result import Outcome
+from optimize_model.fusions.census import Tally
+
+SIZES = ({"B": 1, "S": 1}, {"B": 3, "S": 13})
+
+
+def run(model, **options):
+    result = rewritten(model, **options)
+    assert_same(model, result.model, [feeds_for(model, size) for size in SIZES])
+    return result
+
+
+def fused(model, **options):
+    result = run(model, **options)
+    assert result.census["experts"] == Tally(1)
+    assert result.ops["MatMul"] + result.ops["Gemm"] == 1
+    return result
+
+
+def left(model, **options):
+    result = run(model, **options)
+    assert not result.ops["MoE"]
+    ((_, reason),) = result.census["experts"].left
+    return reason
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"top_k": 1, "router": "best of the softmax"}, {"shape": "1,1"}, {"shape": "2,2", "experts": 2}],
+    ids=["usual", "one choice", "one token", "fixed sizes, all chosen"],
+)
+def test_every_spelling_is_fused(spelling, settings):
+    fused(experts_model(spelling, **settings))
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+@pytest.mark.parametrize("spelling", ["sort", "dense"])
+def test_any_router_keeps_its_choice_and_its_weights(router, spelling):
+    fused(experts_model(spelling, router))
+
+
+@pytest.mark.parametrize("activation", sorted(ACTIVATIONS.keys() - {"geglu"}))
+def test_every_activation_of_the_kernel_is_read(activation):
+    fused(experts_model("gathered", activation=activation))
+
+
+def test_the_nodes_do_not_depend_on_the_number_of_experts():
+    few, many = (optimized(experts_model(experts=count, top_k=3)).ops for count in (4, 37))
+    assert few == many
+    assert few["MoE"] == 1
+
+
+def test_tied_scores_choose_the_same_experts():
+    fused(
+        experts_model(
+            router="renormalized",
+            changes=[("MatMul(rows, router)", "MatMul(rows, tied)")],
+            tied=np.ones((WIDTH, 4), np.float32),
+        )
+    )
+
+
+def test_weights_that_underflow_give_zeros():
+    change = ("p = Softmax(logits)", "low = Sub(logits, huge) p = Sigmoid(low)")
+    fused(experts_model(router="best of the softmax", changes=[change], huge=np.float32(200)))
+
+
+@pytest.mark.parametrize(
+    "gates",
+    [
+        "none = Expand(lowest, by_expert) kept = ScatterElements<axis=1>(none, chosen, best) gates = Softmax(kept)",
+        """hot = OneHot(chosen, experts, levels) count = ReduceSum<keepdims=0>(hot, ones) mask = Cast<to=1>(count)
+        every = Softmax(logits) kept = Mul(every, mask) mass = ReduceSum(kept, last) gates = Div(kept, mass)""",
+    ],
+)
+def test_dense_gates_may_come_from_a_mask(gates):
+    spread = "none = Expand(nothing, by_expert) gates = ScatterElements<axis=1>(none, chosen, weights)"
+    fused(experts_model("dense", changes=[(spread, gates)]))
+
+
+def test_a_shared_expert_stays_beside_the_routed_ones():
+    shared = ("total_0 = Expand(nothing, size)", "inner = MatMul(rows, shared) total_0 = Relu(inner)")
+    result = run(experts_model("masks", changes=[shared], shared=(WIDTH, WIDTH)))
+    assert (result.ops["MoE"], result.ops["Relu"], result.ops["NonZero"]) == (1, 1, 0)
+
+
+SCALED_INPUT = ("x = Unsqueeze(rows, middle)", "u_ = Unsqueeze(rows, middle) w_ = Unsqueeze(p, late) x = Mul(u_, w_)")
+
+
+def test_one_choice_may_weigh_the_input():
+    changes = [SCALED_INPUT, ("weights = Softmax(best)", "p = Sigmoid(best) weights = Exp(best)")]
+    fused(experts_model("gathered", top_k=1, changes=changes, late=np.int64([2, 3])))
+    assert "input of each" in left(experts_model("gathered", changes=changes, late=np.int64([2, 3])))
+
+
+# The spelling, and pairs of a piece of its text and what takes its place.
+NEAR_MISSES = {
+    "a sort that falls": ("sort", "TopK<largest=0>", "TopK<largest=1>"),
+    "a sort by another key": (
+        "sort",
+        "TopK<largest=0>(ids,",
+        "TopK<largest=0>(keys,",
+        "count = Shape(ids)",
+        "count = Shape(ids) keys = Mod(ids, twos)",
+    ),
+    "another token's row": ("sort", "owners = Div(order, k)", "owners = Div(order, fours)"),
+    "bins that merge experts": ("sort", "Div(real, bin_width)", "Mul(real, limit)"),
+    "a limit on the rows": (
+        "sort",
+        "Gather(rows, owners)",
+        "Gather(rows, capped)",
+        "sorted_rows =",
+        "capped = Min(owners, many) sorted_rows =",
+    ),
+    "results out of order": ("sort", "(y0, y1,", "(y1, y0,"),
+    "a sort that is not undone": ("sort twice", "Gather(results, back)", "Gather(results, order)"),
+    "rows put back elsewhere": (
+        "sort",
+        "places = Unsqueeze(order, last)",
+        "n, back = TopK<largest=0>(order, count) places = Unsqueeze(back, last)",
+    ),
+    "weights in the sorted order": ("sort and add", "own = Gather(flat, order)", "own = Identity(flat)"),
+    "a scatter that overwrites": ("sort and add", 'ScatterND<reduction="add">', "ScatterND"),
+    "a scatter that takes the largest": ("masks", 'ScatterND<reduction="add">', 'ScatterND<reduction="max">'),
+    "a loop that overwrites": ("masks", 'ScatterND<reduction="add">', "ScatterND"),
+    "an old value that is scaled": ("masks and +=", "new2 = Add(old2,", "half = Mul(old2, tenth) new2 = Add(half,"),
+    "an expert with another's tokens": ("masks", "Gather(masks, index3)", "Gather(masks, index0)"),
+    "a mask of two experts": ("masks of tokens", "is1 = Equal(", "is1 = LessOrEqual("),
+    "results for the wrong token": (
+        "masks",
+        "targets1 = Unsqueeze(tokens1,",
+        "same = Mul(tokens1, zero) targets1 = Unsqueeze(same,",
+    ),
+    "another expert's gate": ("masks of tokens", "Gather<axis=1>(gates, index2)", "Gather<axis=1>(gates, index1)"),
+    "an expert that is not weighted": ("masks", "z2 = Mul(y2, column2)", "z2 = Identity(y2)"),
+    "an expert with its own input": ("dense loop", "x2 = Identity(rows)", "x2 = Tanh(rows)"),
+    "an expert with its own activation": ("dense loop", "s1 = Sigmoid(g1)", "t1 = Mul(g1, alpha) s1 = Sigmoid(t1)"),
+    "a weight of two experts": ("dense loop", "is1 = Equal(", "is1 = LessOrEqual("),
+    "a weight for the unchosen": ("dense", "none = Expand(nothing,", "none = Expand(tenth,"),
+    "a mild mask": (
+        "dense",
+        "none = Expand(nothing,",
+        "none = Expand(floor,",
+        "gates = Scatter",
+        "kept = Scatter",
+        "turned =",
+        "gates = Softmax(kept) turned =",
+    ),
+    "a softmax over the tokens": (
+        "dense",
+        "none = Expand(nothing,",
+        "none = Expand(deep,",
+        "gates = Scatter",
+        "kept = Scatter",
+        "turned =",
+        "gates = Softmax<axis=0>(kept) turned =",
+    ),
+    "a bias outside the weighting": (
+        "dense",
+        "weighted = Mul(y, columns)",
+        "part = Mul(q, columns) weighted = Add(part, second_bias_rows)",
+    ),
+    "a bias that is not weighted": (
+        "gathered",
+        "q = MatMul(a, W2)",
+        "w_ = Unsqueeze(weights, late) b = Mul(a, w_) q = MatMul(b, W2)",
+    ),
+    "weights with a sign": ("gathered", "weights = Softmax(best)", "weights = Tanh(best)"),
+    "weights from other choices": (
+        "gathered",
+        "W2 = Gather(second, chosen)",
+        "shifted = Slice(chosen, zeros, ones, last) W2 = Gather(second, shifted)",
+    ),
+    "a step after the activation": ("gathered", "MatMul(a, W2)", "MatMul(b, W2)", " q =", " b = Tanh(a) q ="),
+    "a gate without a kernel": ("gathered", "s = Sigmoid(g) sg = Mul(g, s)", "sg = Gelu(g)"),
+    "a clamp on the gate alone": (
+        "gathered",
+        "s = Sigmoid(g) sg = Mul(g, s)",
+        "c = Min(g, limit) s = Sigmoid(c) sg = Mul(c, s)",
+    ),
+    "a rounding on the way": (
+        "gathered",
+        "MatMul(a, W2)",
+        "MatMul(wide, W2)",
+        " q =",
+        " narrow = Cast<to=6>(a) wide = Cast<to=1>(narrow) q =",
+    ),
+    "an expert that is read elsewhere": (
+        "dense loop",
+        "output = Add(input, block)",
+        "peak = ReduceMax<keepdims=0>(y1) more = Mul(block, peak) output = Add(input, more)",
+    ),
+    "a weight that is read elsewhere": (
+        "dense loop",
+        "output = Add(input, block)",
+        "wide = MatMul(block, first1) output = Add(input, wide)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_is_left_with_a_reason(name):
+    spelling, *pieces = NEAR_MISSES[name]
+    stored = {"fours": np.int64([4]), "many": np.int64(4096), "deep": np.float32(-1e9), "late": np.int64([2, 3])}
+    assert left(experts_model(spelling, changes=zip(pieces[::2], pieces[1::2]), **stored))
+
+
+def test_choices_that_may_repeat_are_no_router():
+    model = experts_model("dense", "in turn", changes=[("struck = Expand(lowest,", "struck = Expand(limit,")])
+    assert not run(model).ops["MoE"]
+
+
+@pytest.mark.parametrize("activation", ["Gelu(h)", "Mul(h, h)"])
+def test_an_activation_that_the_kernel_lacks_is_left(activation):
+    assert left(experts_model("gathered", activation="relu", changes=[("Relu(h)", activation)]))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"target": "onnx"}, "not a standard operator"),
+        ({"target": "web"}, "no MoE kernel"),
+        ({"runtime": "1.22"}, "needs ONNX Runtime 1.23"),
+        ({"disable": ["experts"]}, "disabled"),
+    ],
+)
+def test_without_a_kernel_the_plain_nodes_stay(options, reason):
+    assert reason in left(experts_model(), **options)
+
+
+def test_cuda_keeps_the_nodes_of_experts_that_its_kernel_refuses():
+    assert "multiples of 8" in left(experts_model(sizes=(32, 6)), target="cuda")
+
+
+def test_large_float_experts_are_fused_only_where_that_is_faster():
+    large = {"sizes": (256, 128)}
+    assert "slower" in left(experts_model("sort", **large))
+    fused(experts_model("sort", **large), enable=["experts"])
+    fused(experts_model("dense", **large))
+    fused(experts_model("gathered", **large))
+    assert rewritten(experts_model("sort", **large), "cuda").ops["MoE"] == 1
+
+
+def test_the_branches_of_an_if_share_the_stacked_weights():
+    model = experts_model("dense loop")
+    branch = onnx.helper.make_graph(model.graph.node, "branch", [], model.graph.output)
+    twin = onnx.compose.add_prefix_graph(branch, "twin_", rename_inputs=False)
+    choice = onnx.helper.make_node("If", ["flag"], ["result"], then_branch=branch, else_branch=twin)
+    flag, result = (
+        onnx.helper.make_tensor_value_info(*spec) for spec in (("flag", 9, []), ("result", 1, ["B", "S", WIDTH]))
+    )
+    model.graph.CopyFrom(
+        onnx.helper.make_graph([choice], "g", [*model.graph.input, flag], [result], model.graph.initializer)
+    )
+    done = run(model)
+    assert done.census["experts"] == Tally(2)
+    assert [list(tensor.dims) for tensor in done.model.graph.initializer].count([4, 2 * HIDDEN, WIDTH]) == 1
+
+
+def test_a_classifier_that_picks_its_best_labels_has_no_experts():
+    body = "h = MatMul(x, w) s = MatMul(h, v) p = Softmax(s) b, i = TopK(p, k) e = Gather(w, i) y = Mul(e, e)"
+    model = model_of(f"g (float[B,8] x) => (float[B,2,8] y) {{ {body} }}", w=(8, 8), v=(8, 4), k=np.int64([2]))
+    assert rewritten(model).census == {}
+
+
+def test_the_report_counts_experts_and_require_fused_covers_them():
+    result = optimize(experts_model(), require_fused=True, verify=False)
+    assert as_entry(Outcome("", None, result=result))["result"]["blocks"] == {"experts": {"fused": 1, "left": []}}
+    with pytest.raises(NotFusedError, match="1 of 1 blocks of experts"):
+        optimize(experts_model(activation="geglu"), require_fused=True, verify=False)

@@ -9,11 +9,13 @@ from .version import __version__
 TYPE_CHECKING = False  # not typing's: until the command handles Ctrl-C, it imports as little as it can
 if TYPE_CHECKING:
     from .config import FusionOptions
+    from .deliver.comparing import Compared, compare
     from .deliver.entry import optimize
     from .deliver.result import Result
 else:
     # These pull in NumPy and ONNX, which `--help` should not wait for.
     _HOMES = {"FusionOptions": ".config", "optimize": ".deliver.entry", "Result": ".deliver.result"}
+    _HOMES |= dict.fromkeys(("compare", "Compared"), ".deliver.comparing")
 
     def __getattr__(name: str) -> object:
         if module := _HOMES.get(name):
@@ -22,6 +24,7 @@ else:
 
 
 __all__ = [
+    "Compared",
     "FusionOptions",
     "InputError",
     "NotFusedError",
@@ -31,5 +34,6 @@ __all__ = [
     "Result",
     "VerificationError",
     "__version__",
+    "compare",
     "optimize",
 ]

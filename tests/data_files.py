@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 from harness import EXPORTS
 
 WORDS = ["[UNK]", "[SEP]", *(f"w{number}" for number in range(2, 40))]
@@ -45,3 +46,27 @@ def archives(folder, samples):
     for number, feeds in enumerate(samples):
         np.savez(folder / f"{number}.npz", **feeds)
     return folder
+
+
+def noisy(source, size, seed=0):
+    model, rng = onnx.load(source), np.random.default_rng(seed)
+    for tensor in model.graph.initializer:
+        if len(tensor.dims) == 2 and tensor.data_type == onnx.TensorProto.FLOAT:
+            array = onnx.numpy_helper.to_array(tensor)
+            changed = array + size * array.std() * rng.standard_normal(array.shape, np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(changed, tensor.name))
+    return model
+
+
+def with_words(folder):
+    """The built-in sentences become different ids under a tokenizer that knows their commonest words."""
+    config = json.loads((path := folder / "tokenizer.json").read_text())
+    common = "[UNK] [SEP] the a of to in and is for I on with that it my was you . , ? The What How".split()  # noqa: SIM905
+    config["model"]["vocab"] = {word: at for at, word in enumerate(common)}
+    path.write_text(json.dumps(config))
+
+
+def translator(folder):
+    config = {"decoder_start_token_id": 2, "eos_token_id": 1, "max_position_embeddings": 20}
+    export(folder, "bart-optimum-sdpa-op18-encoder", "encoder_model.onnx", **config)
+    return export(folder, "bart-optimum-sdpa-op18-decoder_merged", "decoder_model_merged.onnx", **config).parent

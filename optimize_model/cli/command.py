@@ -17,6 +17,8 @@ _EPILOG = """\b
 Exit status: 0 written; 1 unreadable input or failed write; 2 wrong usage;
 3 results differ, or --max-loss missed; 4 --require-fused unmet.
 
+`optimize-model compare ORIGINAL OTHER` prints the accuracy, size and speed of any two models.
+
 The flags of onnxruntime.transformers.optimizer (--input, --output, --model_type, ...) work too."""
 
 

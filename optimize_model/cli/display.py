@@ -121,6 +121,20 @@ class Display:
         for name in failed:
             self._line("failed", name, "red")
 
+    def compared(self, found: dict[str, Any]) -> None:
+        for side in ("original", "other"):
+            self._line(side, f"{', '.join(found[side])} ({decimal(found[f'{side}_size'])})", "bold")
+        self._line("size", f"{found['other_size'] / found['original_size']:.1%} of the original's")
+        if found["accuracy"]:
+            self.accuracy(found["accuracy"])
+        if found["timing"]:
+            self._timing(found["timing"])
+        for note in found["coded_notes"]:
+            if note["level"] == "warning":
+                self.warning(note["text"])
+            else:
+                self._line("note", note["text"])
+
     def _table(self, before: dict[str, Any], after: dict[str, Any]) -> Table:
         figures = (Column(title, justify="right") for title in ("Before", "After"))
         table = Table("Operator", *figures, box=box.ROUNDED, border_style="dim")
@@ -178,7 +192,7 @@ class Display:
             f"{timing['ratio']:.2f}x ({times}; half of {timing['rounds']} rounds gave {low:.2f}x to {high:.2f}x)",
         )
         self._line("  workload", f"{timing['workload']}; {timing['threads']} thread{'s' * (timing['threads'] > 1)}")
-        for side in ("before", "after"):
+        for side in ("before", "after") if timing["before_by_operator"] else ():
             shares = list(timing[f"{side}_by_operator"].items())[: None if self._verbose else _OPERATORS_SHOWN]
             self._line(f"  time {side}", ", ".join(f"{name} {share:.0%}" for name, share in shares) or "no node ran")
 

@@ -1,8 +1,11 @@
-"""`--help`, with the flags in groups."""
+"""`--help`, with the flags in groups, and the way to `compare`."""
+
+from typing import Any
 
 import click
 
 from . import drop_in
+from .comparing import compare
 
 # Each group runs from this flag to the next group's, in the order in which the command declares them.
 _GROUPS = {
@@ -17,6 +20,17 @@ _GROUPS = {
 
 
 class Command(drop_in.PrefixCommand):
+    def make_context(
+        self, info_name: str | None, args: list[str], parent: click.Context | None = None, **extra: Any
+    ) -> click.Context:
+        """No group of commands, whose arguments could not be two bare paths."""
+        if args[:1] == [compare.name]:
+            return compare.make_context(f"{info_name} {compare.name}", args[1:], parent, **extra)
+        return super().make_context(info_name, args, parent, **extra)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        return super().invoke(ctx) if ctx.command is self else ctx.command.invoke(ctx)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}
         title = ""

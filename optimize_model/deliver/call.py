@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 from operator import eq
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import onnx
 from ..config import Config, FusionOptions
 from ..errors import OptionError
 from ..inputs.data import all_data_files
+from ..inputs.data.examples import most_kept
 from ..measure.timing import Workload
 from ..models.export import Source
 from ..passes import tradeoffs
@@ -48,6 +49,8 @@ class Call:
             name: Path(value) if name in _PATHS and isinstance(value, str | os.PathLike) else value
             for name, value in arguments.items()
         }
+        if isinstance(given["data"], Iterator) and isinstance(given["source"], Path) and given["source"].is_dir():
+            given["data"] = list(islice(given["data"], most_kept(None)))  # each export reads it
         options = given.pop("options") or FusionOptions()
         if given["draft"] and given["config"] is None:
             if not options.genai:
@@ -63,6 +66,8 @@ class Call:
             request.check(found)
         if given["jobs"] < 1:
             raise OptionError("--jobs must be 1 or more")
+        if given["jobs"] > 1 and given["metric"]:
+            raise OptionError("a metric cannot be sent to other processes; leave jobs out")
         source, output = given.pop("source"), given.pop("output")
         if not isinstance(given["data"], Path | None):  # the samples are no business of the report
             given["data"] = "<samples>"

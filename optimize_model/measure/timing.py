@@ -33,6 +33,9 @@ _CLEAR_LEAD = 7  # a sign test: the squared lead of one side, for each round, th
 _NOISY = 0.1  # the distance between the quartiles, as a share of the ratio
 _SLOWER = 0.97
 
+Timed = Callable[[], float]
+"""Runs a model or a whole job once, and gives its milliseconds."""
+
 
 class NotTimed(OptimizeError):
     """The models cannot be timed on this machine. The message says why."""
@@ -86,32 +89,35 @@ class Loaded(NamedTuple):
     session: Session
     feeds: Feeds
 
+    def __call__(self) -> float:
+        return self.session.milliseconds(self.feeds)
+
 
 class Stopwatch:
     """Times models on one sample: the user's inputs, or a typical one that the first model loaded accepts."""
 
     def __init__(self, signature: Signature, target: Target, user_inputs: Path | None, workload: Workload) -> None:
-        self.signature, self._target, self._user_inputs, self._workload = signature, target, user_inputs, workload
+        self.signature, self.target, self._user_inputs, self.workload = signature, target, user_inputs, workload
         self.threads = workload.threads or _cores()
         self.sample: Sample | None = None
 
     def load(self, model: Path | onnx.ModelProto) -> Loaded:
         with _explaining_obstacles():
-            if self._target.on_gpu and not has_gpu():
+            if self.target.on_gpu and not has_gpu():
                 raise NotTimed(
                     "timing a model for CUDA needs a GPU; run this with optimize-model[gpu] where there is one"
                 )
             edits = [fix_noise] if self.signature.random else []  # noise can decide how much work there is
-            session = Session(model, self._target, edits, threads=self.threads)
+            session = Session(model, self.target, edits, threads=self.threads)
             if self.sample is None and self._user_inputs:
                 self.sample, _ = run_user_sample(self._user_inputs, read_arrays(self._user_inputs), session)
-            self.sample = self.sample or _typical_sample(session, self.signature, self._workload)
+            self.sample = self.sample or _typical_sample(session, self.signature, self.workload)
             feeds = session.cast(self.sample.feeds)
             for _ in range(_WARM_UP_RUNS):
                 session.run(feeds)
         return Loaded(session, feeds)
 
-    def rounds(self, first: Loaded, second: Loaded, seconds: float) -> Iterator[tuple[float, float]]:
+    def rounds(self, first: Timed, second: Timed, seconds: float) -> Iterator[tuple[float, float]]:
         """The milliseconds of both. They take turns to go first."""
         deadline = time.perf_counter() + seconds
         for turn in range(_MAX_ROUNDS):
@@ -119,10 +125,10 @@ class Stopwatch:
                 return
             order = -1 if turn % 2 else 1
             with _explaining_obstacles():
-                before, after = [session.milliseconds(feeds) for session, feeds in (first, second)[::order]][::order]
+                before, after = [timed() for timed in (first, second)[::order]][::order]
             yield before, after
 
-    def gain(self, first: Loaded, second: Loaded, threshold: float) -> float:
+    def gain(self, first: Timed, second: Timed, threshold: float) -> float:
         """How many times faster the second is. Stops once it is clear on which side of the threshold that lies."""
         ratios: list[float] = []
         for before, after in self.rounds(first, second, 2 * _SECONDS):
@@ -158,11 +164,22 @@ def benchmark(
     progress("profiling")
     with _explaining_obstacles():
         shares = [_shares(session.profile(feeds)) for session, feeds in (first, second)]
-    before, after = map(statistics.median, zip(*times))
-    low, _, high = statistics.quantiles(b / a for b, a in times)
     assert stopwatch.sample is not None
     label = stopwatch.sample.label + _padding_in(stopwatch.sample.feeds, stopwatch.signature)
-    return Timing(before, after, before / after, label, stopwatch.threads, len(times), (low, high), *shares)
+    return _summed_up(times, label, stopwatch.threads, shares)
+
+
+def benchmark_job(stopwatch: Stopwatch, original: Timed, optimized: Timed, label: str) -> Timing:
+    with _explaining_obstacles():
+        for timed in (original, optimized):
+            timed()  # loads the graphs
+    return _summed_up(list(stopwatch.rounds(original, optimized, _SECONDS)), label, stopwatch.threads, [{}, {}])
+
+
+def _summed_up(times: list[tuple[float, float]], label: str, threads: int, shares: list[dict[str, float]]) -> Timing:
+    before, after = map(statistics.median, zip(*times))
+    low, _, high = statistics.quantiles(b / a for b, a in times)
+    return Timing(before, after, before / after, label, threads, len(times), (low, high), *shares)
 
 
 def _padding_in(feeds: Feeds, signature: Signature) -> str:

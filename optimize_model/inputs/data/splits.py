@@ -54,7 +54,7 @@ class Batch(NamedTuple):
 
 
 class Splits:
-    def __init__(self, cases: Cases, original: LoadedExport, progress: Report) -> None:
+    def __init__(self, cases: Cases, original: LoadedExport, progress: Report, holds_all_out: bool = False) -> None:
         self.source, self.use, self._signature = cases, cases.use, cases.use.reader.signature
         is_text = cases.examples.takes == "text"
         self._is_padded = is_text and bool(self._signature.mask_inputs)
@@ -62,11 +62,12 @@ class Splits:
         self._pad_id = next(iter(cases.settings.token_ids("pad")), 0) if is_text else 0
         makers, seen = cases.makers(original), set[bytes]()
         budgets = _TEXT_BUDGETS if self.use.continues else _REPLY_BUDGETS if self.use.writes else _BUDGETS
+        pattern = (2,) * 8 if holds_all_out else _PATTERN
         self._cases: dict[Split, list[Case]] = {}
         self._written: dict[Split, list[Case]] = {}
         for number, (split, budget) in enumerate(zip(get_args(Split), budgets)):
             self._cases[split] = []
-            for make in (make for at, make in enumerate(makers) if _PATTERN[at % 8] == number):
+            for make in (make for at, make in enumerate(makers) if pattern[at % 8] == number):
                 # A duplicate in the held-out split would have been calibrated on.
                 if (case := make()) and (digest := _digest(case)) not in seen:
                     progress(case.where)
@@ -74,7 +75,9 @@ class Splits:
                     self._cases[split].append(case)
                     if (budget := budget - self._cost(case)) <= 0:
                         break
-        if not self._cases["calibration"]:
+        self.ordinary = self._cases["held-out" if holds_all_out else "calibration"]
+        """Cases that may be used for anything."""
+        if not self.ordinary:
             raise InputError(f"{cases.examples.origin} holds no sample; give --data some of the model's real inputs")
 
     def has(self, split: Split) -> bool:

@@ -115,7 +115,7 @@ class Measurement:
             if count < (needed := max(task.fewest, math.ceil(1 / bound) if task.counts and max_loss else 0)):
                 return (
                     f"{count} held-out {task.unit} are too few to tell {task.measure}; "
-                    f"a quarter of --data is held out, so give it {4 * needed} {task.unit} or more"
+                    f"that takes {needed}, so give --data {4 * needed} or more where a quarter of it is held out"
                 )
         return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -42,12 +43,13 @@ class Meter:
         field: str | None = None,
         label: str | None = None,
         longest: int | None = None,
+        holds_all_out: bool = False,
         step: Callable[[str], Report] = lambda title: lambda detail: None,
     ) -> None:
         """`longest` is the most tokens that the shipped decoder takes, if that is fewer than the original does."""
         self._export, self._target, self._metric, self._step = with_encoder(export), target, metric, step
         self._read = lambda: Cases(self._export, data, field, label, longest)
-        self.has_data = data is not None
+        self.has_data, self._holds_all_out = data is not None, holds_all_out
         self._scorers: dict[Split, Scorer] = {}
         self._samples: dict[Part, list[Sample]] = {}
         self._probes: dict[Part, list[Sample]] = {}
@@ -59,9 +61,11 @@ class Meter:
         """Why there are no real inputs. With data of the user's, that is an InputError."""
         try:
             with self._original() as original:
-                self._splits = splits = Splits(self._read(), original, self._step("reading the data"))
+                self._splits = splits = Splits(
+                    self._read(), original, self._step("reading the data"), self._holds_all_out
+                )
                 if not self.has_data:  # Stand-ins that the original rejects are no fault of the user's.
-                    first = splits.unwritten("calibration")[0]
+                    first = splits.ordinary[0]
                     text = tuple(token or 0 for token in first.prompt)
                     graph_samples.do_job(splits, splits.joined([Case(first.where, first.feeds, text, text)]), original)
         except InputError as error:
@@ -137,9 +141,9 @@ class Meter:
             self._distances[part] = GraphDistance(tasks)
         return self._distances[part]
 
-    def loss(self, files: Files, split: Split = "held-out") -> Measurement:
-        """Of the worst route through these files. Raises Mismatch, and OutOfMemory."""
-        scorer, loaded = self._scorer(split), LoadedExport(self._export, files, self._target)
+    def loss(self, files: Files | Export, split: Split = "held-out") -> Measurement:
+        """Of the worst route through these files, or through another export. Raises Mismatch and OutOfMemory."""
+        scorer, loaded = self._scorer(split), self._loaded(files)
         report = self._step(f"measuring accuracy on the {split} data")
         with np.errstate(all="ignore"):
             found = [
@@ -154,12 +158,12 @@ class Meter:
             return graph_samples.typical_feeds(part, self.splits, self._typical(original, rows, length), original)
 
     def job(
-        self, files: Files, threads: int | None = None, rows: int | None = None, length: int | None = None
+        self, files: Files | Export, threads: int | None = None, rows: int | None = None, length: int | None = None
     ) -> Callable[[], float]:
         """Each call does a typical job whole, and gives the milliseconds that the runtime took. It raises Refused."""
         with self._original() as original:
             batch = self._typical(original, rows, length)
-        loaded = LoadedExport(self._export, files, self._target, threads=threads)
+        loaded = self._loaded(files, threads=threads)
 
         def timed() -> float:
             before = loaded.milliseconds
@@ -168,13 +172,26 @@ class Meter:
 
         return timed
 
+    def describe_job(self, rows: int | None = None, length: int | None = None) -> str:
+        with self._original() as original:
+            cases, feeds = self._typical(original, rows, length)
+        if not self.splits.use.writes:
+            return f"inputs of the shape {'x'.join(map(str, np.shape(next(iter(feeds.values())))))}"
+        prompt, steps = len(cases[0].prompt), len(cases[0].text) - len(cases[0].prompt)
+        return f"{f'a prompt of {prompt} tokens' if self.splits.use.continues else 'one input'}, then {steps} steps"
+
+    def _loaded(self, files: Files | Export, **settings: Any) -> LoadedExport:
+        if isinstance(files, Export):
+            return LoadedExport(files, {part: part.source for part in files.parts}, self._target, **settings)
+        return LoadedExport(self._export, files, self._target, **settings)
+
     def _typical(self, original: LoadedExport, rows: int | None, length: int | None) -> Batch:
-        cases = self._few_written(original) if self.splits.use.start else self.splits.unwritten("calibration")
+        cases = self._few_written(original) if self.splits.use.start else self.splits.ordinary
         return graph_samples.typical_batch(self.splits, cases, rows, length)
 
     def _few_written(self, original: LoadedExport) -> list[Case]:
         if not self._few:
-            cases = self.splits.unwritten("calibration")[:_FEW_CASES]
+            cases = self.splits.ordinary[:_FEW_CASES]
             self._few = self.splits.written(cases, original, self._step("writing a few texts"))
         return self._few
 

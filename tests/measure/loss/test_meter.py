@@ -2,12 +2,12 @@
 
 import json
 
+import data_files
 import numpy as np
 import onnx
 import pytest
-from data_files import WORDS, archives, export, sentences, text_file
+from data_files import WORDS, archives, export, noisy, sentences, text_file, with_words
 from harness import EXPORTS, model_of, session_of
-from onnx import numpy_helper
 
 from optimize_model import FusionOptions, InputError, optimize
 from optimize_model.measure.loss import Meter
@@ -23,30 +23,9 @@ def metered(model, data=None, **options):
     return Meter(found, data, **options), found.parts[0]
 
 
-def noisy(source, size, seed=0):
-    model, rng = onnx.load(source) if not isinstance(source, onnx.ModelProto) else source, np.random.default_rng(seed)
-    for tensor in model.graph.initializer:
-        if len(tensor.dims) == 2 and tensor.data_type == onnx.TensorProto.FLOAT:
-            array = numpy_helper.to_array(tensor)
-            changed = array + size * array.std() * rng.standard_normal(array.shape, np.float32)
-            tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
-    return model
-
-
-def with_words(folder):
-    """The built-in sentences become different ids under a tokenizer that knows their commonest words."""
-    config = json.loads((path := folder / "tokenizer.json").read_text())
-    common = "[UNK] [SEP] the a of to in and is for I on with that it my was you . , ? The What How".split()  # noqa: SIM905
-    config["model"]["vocab"] = {word: at for at, word in enumerate(common)}
-    path.write_text(json.dumps(config))
-
-
 @pytest.fixture
 def translator(tmp_path):
-    config = {"decoder_start_token_id": 2, "eos_token_id": 1, "max_position_embeddings": 20}
-    export(tmp_path, "bart-optimum-sdpa-op18-encoder", "encoder_model.onnx", **config)
-    export(tmp_path, "bart-optimum-sdpa-op18-decoder_merged", "decoder_model_merged.onnx", **config)
-    return exports_among(sorted(tmp_path.glob("*.onnx")))[0]
+    return exports_among(sorted(data_files.translator(tmp_path).glob("*.onnx")))[0]
 
 
 def test_every_text_lands_in_one_split_and_duplicates_do_not_leak(tmp_path):

@@ -86,24 +86,23 @@ def _calibrate(original: Original, config: Config, in_float16: bool) -> Calibrat
     if (program := before_quantizing(model, actions)) is None:
         return None
     switches = {spec.name: probes[0].feeds[spec.name] for spec in original.signature.with_role(Role.CACHE_BRANCH)}
-    samples, probes = (
+    samples, probes, padded = (
         [sample for sample in part if all(np.all(sample.feeds[name] == on) for name, on in switches.items())]
-        for part in (samples, probes)
+        for part in (samples, probes, meter.padded(original.part))
     )
-
-    output, of_first = distance.outputs[0], replace(distance, tasks=distance.tasks[:1])
     try:
         with np.errstate(all="ignore"):
             return calibrate(
                 program,
                 samples,
-                Probes(probes, output, lambda feeds, want, got: of_first(feeds, {output: want}, {output: got})),
+                Probes(probes, distance.outputs, distance),
                 original.scratch(),
                 bits=actions.bits,
                 in_float16=in_float16,
                 ids=actions.token_inputs,
                 switches=switches,
                 step=original.progress.step,
+                padded=padded,
             )
     except Refused as refusal:
         raise InputError(f"cannot calibrate: {refusal}") from refusal

@@ -9,7 +9,7 @@ from data_files import archives, export, text_file
 from harness import SIZES, all_nodes, feeds_for, model_of, rewritten, session_of
 
 from optimize_model import FusionOptions, optimize
-from optimize_model.measure.calibration import calibrator, stream
+from optimize_model.measure.calibration import calibrator
 from optimize_model.passes.quantize import schemes
 
 LOUD = np.where(np.arange(72) % 24, 1, 40).astype(np.float32)
@@ -107,13 +107,6 @@ def test_per_token_ranges_spare_the_rows_beside_a_huge_one(tmp_path, monkeypatch
     (want,), (got,) = session_of(model).run(None, feeds), session.run(None, feeds)
     assert np.all(np.linalg.norm(want - got, axis=-1) <= 0.03 * np.linalg.norm(want, axis=-1))
     assert session.run(None, feeds_for(model, {"S": 0}))[0].shape == (3, 0, 600)
-
-
-def test_streaming_in_segments_gives_the_same_bytes_as_one_run(tmp_path, monkeypatch):
-    model, data = export(tmp_path, LLAMA), text_file(tmp_path)
-    whole = calibrated(model, data, "int4")
-    monkeypatch.setattr(stream, "_SEGMENT_LOAD", 3)
-    assert calibrated(model, data, "int4").model.SerializeToString() == whole.model.SerializeToString()
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ class _Aim(NamedTuple):
 _AIMS = {8: _Aim(time=1.0, size=0.1), 4: _Aim(time=0.15, size=1.0)}
 # Without --max-loss: for int8, 1% less loss is worth this many percent more cost; int4 has a mean size.
 _CAUTION, _INT4_BITS = 0.15, 5.25
-_FLOAT = Choice(None, 1.0)
+_FLOAT = Choice(None, 1.0, {})
 
 
 class _Upgrade(NamedTuple):

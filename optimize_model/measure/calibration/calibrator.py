@@ -36,7 +36,6 @@ from .sensitivity import Probes, measure_sensitivities
 from .statistics import Statistics
 from .stream import Tap, stream
 
-_FEATURE_MAP_LOAD = 2
 Report = Callable[[str], object]
 
 
@@ -66,26 +65,25 @@ def calibrate(
     ids: Collection[str],
     switches: Feeds,
     step: Callable[[str], Report],
+    padded: Sequence[Sample] = (),
 ) -> Calibration | None:
     """Consumes a program that is ready to be quantized. None if it has no weight for that. Raises Refused.
 
     `switches` are the inputs that choose a branch, with their values in all samples. `step` starts a step of the
-    progress, and returns where to report on it.
+    progress, and returns where to report on it. `padded` batches only widen the ranges.
     """
     _take_branches(program, switches)
     layers = _reachable(program, find_layers(find_weights(program, ids), one_form_each=bits == 8))
     convolutions = {} if in_float16 else find_convolutions(program)
-    observer = _Observer(
-        program, layers, [Weight([matrix], [node], []) for node, matrix in convolutions.items()], folder
-    )
+    observer = _Observer(program, layers, [Weight({node: [matrix]}) for node, matrix in convolutions.items()], folder)
     rewrite(program, rms_norm.rules)
     drop_contradicted_records(model := finish(program))
-    observer.observe(model, samples, bits, in_float16, step("calibrating"))
+    observer.observe(model, samples, padded, bits, in_float16, step("calibrating"))
     if not (weights := [weight for weight in observer.weights if weight.choices]):
         return None
     keys = {matrix: recipe_key(matrix) for weight in weights for matrix in weight.matrices}
     counts = Counter(keys.values())
-    measure_sensitivities(model, weights, probes, program.target, step("measuring each layer's sensitivity"))
+    measure_sensitivities(model, weights, probes, program.target, folder, step("measuring each layer's sensitivity"))
     distinct = {matrix: key for matrix, key in keys.items() if counts[key] == 1}
     return Calibration(Allocation.of(weights, bits), distinct, observer.rounder)
 
@@ -101,11 +99,8 @@ def _take_branches(program: Program, switches: Feeds) -> None:
 
 
 def _reachable(program: Program, layers: list[Layer]) -> list[Layer]:
-    for weight in (weight for layer in layers for weight in layer.weights):
-        if not all(node.graph is program.graph for node in weight.products):
-            weight.products, weight.lookups = [], []
     for layer in layers:
-        layer.weights = [weight for weight in layer.weights if weight.products or weight.lookups]
+        layer.weights = [w for w in layer.weights if all(node.graph is program.graph for node in w.products)]
     return [layer for layer in layers if layer.weights]
 
 
@@ -126,14 +121,26 @@ class _Observer:
         }
 
     def observe(
-        self, model: ir.Model, samples: Sequence[Sample], bits: int, in_float16: bool, progress: Report
+        self,
+        model: ir.Model,
+        samples: Sequence[Sample],
+        padded: Sequence[Sample],
+        bits: int,
+        in_float16: bool,
+        progress: Report,
     ) -> None:
         maps = {value: Statistics() for weight in self._convolutions for value in ends(weight.products[0])}
-        taps = {value: Tap(statistics.add_positions, _FEATURE_MAP_LOAD) for value, statistics in maps.items()}
+
+        def tap(add: Callable[[np.ndarray], None], widen: Callable[[np.ndarray], None] | None = None) -> Tap:
+            return lambda activations, at: add(activations) if at < len(samples) else widen and widen(activations)
+
+        taps = {value: tap(statistics.add_positions) for value, statistics in maps.items()}
         waiting = [layer for layer in self._passes if not any(x in maps for x in layer.inputs)]
-        taps |= {x: Tap(layer.statistics.add_tokens, 1) for layer in waiting for x in layer.inputs}
+        taps |= {x: tap(layer.statistics.add_tokens, layer.statistics.widen) for layer in waiting for x in layer.inputs}
         seen: set[ir.Value] = set()
-        for values in stream(model, taps, samples, self._program.target, self._folder, progress) if taps else ():
+        for values in (
+            stream(model, taps, [*samples, *padded], self._program.target, self._folder, progress) if taps else ()
+        ):
             seen.update(values)
             for layer in [layer for layer in waiting if seen.issuperset(layer.inputs)]:
                 waiting.remove(layer)
@@ -146,7 +153,7 @@ class _Observer:
 
     def _estimate(self, layer: Layer, bits: int, in_float16: bool) -> None:
         layer.statistics.flush()
-        if not layer.statistics.is_usable or not all(map(_is_finite, layer.weights)):
+        if not layer.statistics.is_usable or not all(weight.is_finite for weight in layer.weights):
             return
         dtype = F16 if in_float16 else facts.dtype(layer.weights[0].matrices[0].stored)
         # Smoothing could take activations out of float16's range.
@@ -164,9 +171,7 @@ class _Observer:
         for statistics in maps.values():
             statistics.flush()
         maps = {value: statistics for value, statistics in maps.items() if statistics.is_usable}
-        usable = [
-            w for w in self._convolutions if all(value in maps for value in ends(w.products[0])) and _is_finite(w)
-        ]
+        usable = [w for w in self._convolutions if all(value in maps for value in ends(w.products[0])) and w.is_finite]
         if not usable:
             return
         ranges = Ranges((weight.products[0] for weight in usable), maps)
@@ -174,7 +179,3 @@ class _Observer:
             ranges.choose(weight)
             inputs = maps[ends(weight.products[0])[0]]
             self.rounder.keep([weight], inputs, inputs.energy())
-
-
-def _is_finite(weight: Weight) -> bool:
-    return all(np.isfinite(matrix.read()).all() for matrix in weight.matrices)

@@ -9,7 +9,7 @@ import numpy as np
 from ...passes.quantize.recipes import Smoothing
 from ...passes.quantize.rounding import Compensation, in_blocks, steps
 from ...passes.quantize.schemes import Scheme
-from .layers import Choice, Layer, Weight
+from .layers import Choice, Kind, Layer, Weight
 
 PASS = 30  # An elementwise operator takes as long for each element as this many multiply-adds.
 _SAMPLED_CHANNELS = 256
@@ -24,7 +24,8 @@ class Estimator:
         self._layer, self._passes, self._rounds_activations = layer, passes, rounds_activations
         self._statistics = statistics = layer.statistics
         self._columns = {weight: sampled_columns(weight) for weight in layer.weights}
-        self._sizes = np.sqrt(sum(np.square(columns).sum(axis=1) for columns in self._columns.values()))
+        self._squares = {weight: np.square(columns).sum(axis=1) for weight, columns in self._columns.items()}
+        self._sizes = np.sqrt(sum(self._squares.values()))
         self._rows = statistics.typical_rows()
         hessian = statistics.hessian(is_centred=True)
         self.priority = np.sqrt(np.abs(hessian.diagonal())) * self._sizes
@@ -37,7 +38,7 @@ class Estimator:
 
             def badness(smoothing: Smoothing | None) -> float:
                 found = [self._choice(weight, schemes(weight)[0], smoothing) for weight in weights]
-                return sum(choice.error for choice in found) * found[0].time ** 2
+                return sum(sum(choice.errors.values()) for choice in found) * found[0].time ** 2
 
             smoothings = [min(smoothings, key=badness)]
         for weight in weights:
@@ -66,15 +67,17 @@ class Estimator:
         variances = rounding_variances(columns, scheme)
         # Later inputs take over the mean's error, all but what damping holds back.
         energy = self._statistics.energy(self._statistics.mean) * self._remaining + self._statistics.energy(centre) / 50
-        error = variances @ (energy * np.square(factors))
+        errors: dict[Kind, float] = {"weights": float(variances @ (energy * np.square(factors)))}
         if self._rounds_activations:
-            error += np.sum(self._activation_variances(scheme, factors, centre) * np.square(columns).sum(axis=1))
+            gains = self._squares[weight] / np.square(factors)
+            errors["activations"] = float(np.sum(self._activation_variances(scheme, factors, centre) * gains))
         channels = weight.size // depth
         passes = depth * (self._passes[centre is not None] if smoothing else 0)
         if scheme.activations == "token":
             passes += 3 * depth + channels * (1 + (centre is not None))
-        lookup_error = variances @ np.square(factors) / channels if weight.lookups else 0
-        return Choice(scheme, scheme.time + PASS * passes / weight.size, float(error), float(lookup_error), smoothing)
+        if weight.lookups:
+            errors["lookups"] = float(variances @ np.square(factors) / channels)
+        return Choice(scheme, scheme.time + PASS * passes / weight.size, errors, smoothing)
 
     def _activation_variances(self, scheme: Scheme, factors: np.ndarray, centre: np.ndarray | None) -> np.ndarray:
         shift = 0 if centre is None else centre
@@ -93,7 +96,7 @@ class Estimator:
 def table_choices(weight: Weight, schemes: list[Scheme]) -> list[Choice]:
     columns, rows = sampled_columns(weight), weight.matrices[0].channels
     return [
-        Choice(scheme, 0, lookup_error=float(rounding_variances(columns, scheme).sum() / rows)) for scheme in schemes
+        Choice(scheme, 0, {"lookups": float(rounding_variances(columns, scheme).sum() / rows)}) for scheme in schemes
     ]
 
 
@@ -102,7 +105,7 @@ def sampled_columns(weight: Weight) -> np.ndarray:
     parts = []
     for matrix in weight.matrices:
         picked = np.random.default_rng(0).permutation(matrix.channels)[:_SAMPLED_CHANNELS]
-        parts.append(matrix.read()[picked] * np.float32(np.sqrt(matrix.channels / len(picked))))
+        parts.append(matrix.read(np.sort(picked)) * np.float32(np.sqrt(matrix.channels / len(picked))))
     return np.ascontiguousarray(np.concatenate(parts).T)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,46 +17,71 @@ from ...passes.quantize.schemes import Scheme
 from ...passes.quantize.weights import Matrix
 from .statistics import Statistics
 
+Kind = Literal["weights", "activations", "lookups"]
+"""Of an error: from rounding the weight of a product, from rounding its input, or in a row that is looked up."""
+
 
 class Choice(NamedTuple):
-    """One way to store a weight. Errors are squared, for one row of the result."""
+    """One way to store a weight."""
 
     scheme: Scheme | None
     time: float
     """Relative to the float product, with the passes over its input and output."""
-    error: float = 0.0
-    lookup_error: float = 0.0
+    errors: dict[Kind, float]
+    """Squared, for one row of the result."""
     smoothing: Smoothing | None = None
     ranges: tuple[Range, Range] | None = None
 
 
 @dataclass(eq=False)
 class Weight:
-    """Matrices that get one form."""
+    """Matrices that get one scheme."""
 
-    matrices: list[Matrix]
-    products: list[ir.Node]
-    lookups: list[ir.Node]
+    readers: dict[ir.Node, list[Matrix]]
     choices: list[Choice] = field(default_factory=list)
     rows: int = 0
     """That it multiplied during calibration."""
     energy: np.ndarray = field(default_factory=lambda: np.ones(1))
     """The mean square of each input."""
-    sensitivity: float = 0.0
-    lookup_sensitivity: float = 0.0
+    sensitivities: dict[Kind, float] = field(default_factory=lambda: defaultdict(float))
     """The model's loss for each unit of error."""
+
+    @cached_property
+    def matrices(self) -> list[Matrix]:
+        return list(dict.fromkeys(matrix for matrices in self.readers.values() for matrix in matrices))
+
+    @cached_property
+    def products(self) -> list[ir.Node]:
+        return [node for node in self.readers if op(node) != "Gather"]
+
+    @cached_property
+    def lookups(self) -> list[ir.Node]:
+        return [node for node in self.readers if op(node) == "Gather"]
+
+    @cached_property
+    def squares(self) -> dict[Matrix, np.ndarray]:
+        """Summed over each channel."""
+        found = {}
+        for matrix in self.matrices:
+            with matrix.mapped() as weights:
+                found[matrix] = np.einsum("ij,ij->i", weights, weights, dtype=np.float32, casting="same_kind")
+        return found
+
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(squares).all() for squares in self.squares.values())
 
     @property
     def name(self) -> str:
         first, *others = self.products or self.lookups
         return describe(first) + (f" and {len(others)} more" if others else "")
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(matrix.channels * matrix.depth for matrix in self.matrices)
 
     def loss(self, choice: Choice) -> float:
-        return self.sensitivity * choice.error + self.lookup_sensitivity * choice.lookup_error
+        return sum(self.sensitivities[kind] * error for kind, error in choice.errors.items())
 
 
 @dataclass(eq=False)
@@ -81,10 +108,5 @@ def find_layers(plan: WeightPlan, *, one_form_each: bool) -> list[Layer]:
     ):
         matrices = [member for member in members if isinstance(member, Matrix)]
         together = [matrices] if one_form_each else connected(plan.readers[n] for m in matrices for n in readers[m])
-        weights = []
-        for group in together:
-            nodes = list(dict.fromkeys(node for matrix in group for node in readers[matrix]))
-            products, lookups = ([node for node in nodes if op(node) in ops] for ops in (PRODUCTS, ("Gather",)))
-            weights.append(Weight(group, products, lookups))
-        layers.append(Layer(weights))
+        layers.append(Layer([Weight({n: plan.readers[n] for m in group for n in readers[m]}) for group in together]))
     return layers

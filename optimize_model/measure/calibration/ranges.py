@@ -13,7 +13,7 @@ from ...passes.quantize.plan import connected
 from ...passes.quantize.recipes import Range
 from ...passes.quantize.schemes import STATIC
 from .estimates import PASS, floored, rounding_variances
-from .layers import Choice, Weight
+from .layers import Choice, Kind, Weight
 from .statistics import Statistics
 
 # How much of a channel's size its scale follows. The rest is headroom for quiet channels, and spares the next weight.
@@ -55,14 +55,18 @@ class Ranges:
         before, after, inputs = self._ranges[x], self._ranges[y], self._statistics[x]
         weights, scales = matrix.read(), by_weight(node, before.scales, matrix.channels, matrix.depth)
         energy = by_weight(node, inputs.energy(), matrix.channels, matrix.depth)
-        weight.rows, weight.energy = self._statistics[y].rows, energy
+        weight.rows, weight.energy = self._statistics[y].rows, inputs.energy()
         levels = (energy / np.square(scales)).mean(axis=0)
         error = rounding_variances((weights * scales).T, STATIC) @ levels / 2
-        error += (np.square(weights * scales).sum() + np.square(after.scales).sum()) / 12
+        errors: dict[Kind, float] = {
+            "weights": float(error + np.square(after.scales).sum() / 12),
+            # The convolution that wrote the integers has paid for them.
+            "activations": 0.0 if x in self._outputs else float(np.square(weights * scales).sum() / 12),
+        }
         converted = 0 if x in self._outputs or self._sources[x] else inputs.rows * len(before.scales)
         converted += 0 if y in self._needed else weight.rows * matrix.channels
         time = STATIC.time + PASS * _CONVERSION_PASSES * converted / (weight.rows * weight.size)
-        weight.choices = [Choice(STATIC, time, float(error), ranges=(before, after))]
+        weight.choices = [Choice(STATIC, time, errors, ranges=(before, after))]
 
 
 def by_weight(node: ir.Node, by_input: np.ndarray, channels: int, depth: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 _ROWS_AT_ONCE = 1024
 _KEPT_ROWS = 256
 _POSITIONS_A_SAMPLE = 1024
+_HUGE = 1e12  # Its square must fit float32 many times.
 _LOUD = 4  # times the median energy of a row
 
 
@@ -24,6 +25,12 @@ class Statistics:
         if activations.size:
             rows = activations.reshape(-1, activations.shape[-1]).astype(np.float32, copy=False)
             self._add(rows, rows.min(axis=0), rows.max(axis=0), len(rows))
+
+    def widen(self, activations: np.ndarray) -> None:
+        """For padded batches, whose padding shares a range with the real tokens."""
+        rows = np.clip(np.nan_to_num(activations.reshape(-1, activations.shape[-1]), nan=0), -_HUGE / 2, _HUGE / 2)
+        self.least = np.minimum(self.least, rows.min(axis=0, initial=np.inf))
+        self.most = np.maximum(self.most, rows.max(axis=0, initial=-np.inf))
 
     def add_positions(self, activations: np.ndarray) -> None:
         """Channels first. The ranges are those of all positions, and the averages those of some."""
@@ -43,7 +50,7 @@ class Statistics:
 
     @property
     def is_usable(self) -> bool:
-        return bool(self.rows and max(self.most.max(), -self.least.min()) < 1e12 and np.isfinite(self.least).all())
+        return bool(self.rows and max(self.most.max(), -self.least.min()) < _HUGE and np.isfinite(self.least).all())
 
     def flush(self) -> None:
         rows, self._waiting = np.concatenate(self._waiting or [np.zeros((0, 0))]), []
@@ -53,7 +60,7 @@ class Statistics:
         shares = np.minimum(_LOUD * np.median(energies) / energies, 1)
         sums = {
             "count": np.array(len(rows)),
-            "sum": rows.sum(axis=0, dtype=np.float64),
+            "sum": np.ones_like(shares) @ rows,
             "gram": rows.T @ rows,
             "share": shares.sum(),
             "shared_sum": shares @ rows,

@@ -12,6 +12,12 @@ VOCABULARY, END = 40, 2
 OUTPUTS = {"y": "logits", "y1": "present_key", "y2": "present_value"}
 EMBEDDED = f"x = Gather(W{VOCABULARY}x32, input_ids);"
 PLAIN = REAL + CAUSAL + "seen = And(earlier, real);" + hiding("seen")
+WINDOWED = (
+    REAL + CAUSAL + "seen = And(earlier, real); near = Greater(ahead, -3); kept = And(seen, near);" + hiding("kept")
+)
+GIVEN = {"inputs": "int64[B,S] position_ids, ", "embed": EMBEDDED + "positions = Identity(position_ids);"}
+# Like LongRoPE: all angles change once the text is long.
+STRETCH = "top = ReduceMax(positions); long = Greater(top, 39); stretch = Where(long, 0.5, 1.0);"
 # The position of each new token, (1, S): from the cache's length, as exports without position_ids have it.
 COUNTED = """
     past_shape = Shape(past_key); ids_shape = Shape(input_ids); start = Gather(past_shape, 2)
@@ -58,6 +64,24 @@ def decoder(scores=PLAIN, *, turn="", size=16, inputs="", embed=EMBEDDED, mask=T
     )
     tokens = "int64[B,S] input_ids, " + "int64[B,T] attention_mask, " * mask
     return named(graph(tokens + inputs + caches, body, opset), OUTPUTS)
+
+
+def hybrid(recurrent=False, counted=False):
+    """A short convolution before the attention, and perhaps a running sum. The ports are transformers'."""
+    inputs = "float[B,32,3] conv_state, " + "float[B,1,1,32] recurrent_state, " * recurrent + "int64 count, "
+    embed = f"""word = Gather(W{VOCABULARY}x32, input_ids); columns = Transpose<perm=[0,2,1]>(word)
+        joined = Concat<axis=2>(conv_state, columns); y3 = Slice(joined, [-3], [999], [2]); y5 = Add(count, 1)
+        mixed_in = Conv<group=32>(joined, W32x1x4); rows = Transpose<perm=[0,2,1]>(mixed_in);"""
+    if recurrent:
+        embed += """before = Squeeze(recurrent_state, [1]); sums = CumSum(rows, 1); total = Add(sums, before)
+            last = Slice(total, [-1], [999], [1]); y4 = Unsqueeze(last, [1])
+            bent = Tanh(total); x = Add(bent, word);"""
+    else:
+        embed += f"shift = Cast<to=1>({'count' if counted else 0}); x = Add(rows, shift);"
+    ports = {"conv_state": "y3", "recurrent_state": "y4", "count": "y5"}
+    names = {name: f"input.cache.layers.0.{name}" for name in ports}
+    names |= {output: f"output.cache.layers.0.{name}" for name, output in ports.items()}
+    return named(decoder(inputs=inputs, embed=embed), names)
 
 
 def export(folder, model, **config):

@@ -96,14 +96,14 @@ class Optimized:
         return list(node.input)
 
 
-def rewritten(source, target="cpu", **options):
+def rewritten(source, target="cpu", kv_peaks=None, **options):
     """Optimizes a model or a path without running it. A rule that crashes or does not settle fails the test."""
     model = load_model(source)
     signature, chosen = read_signature(model), settled(Config(target=target, **options))
     sampler = partial(
         sampled_outputs, signature=signature, restrictions=comparison(chosen).restrictions, target=Target(target)
     )
-    result = rewrite_model(model, Actions(chosen, signature, sampler))
+    result = rewrite_model(model, Actions(chosen, signature, sampler, kv_peaks=kv_peaks))
     with stage(result.model, None) as staged:
         proto = staged.to_proto()
     onnx.checker.check_model(proto, full_check=True)

@@ -101,7 +101,8 @@ class Original:
     @cached_property
     def kv_peaks(self) -> dict[str, np.ndarray]:
         self.progress("measuring the KV cache")
-        return kv_peaks(self.part.source, self.signature)
+        samples = self.meter.samples(self.part) if self.part in self.meter.parts else []
+        return kv_peaks(self.part.source, self.signature, samples)
 
     def record(self, model: Source, comparison: Comparison) -> Reference:
         return Reference.record(

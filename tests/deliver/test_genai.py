@@ -36,6 +36,10 @@ def config_of(folder):
     return json.loads((folder / "genai_config.json").read_text())
 
 
+def codes_of(entry):
+    return [note["code"] for note in entry["result"]["coded_notes"]]
+
+
 def generated(folder, prompts, steps, end):
     config, width = og.Config(str(folder)), max(map(len, prompts))
     config.overlay(json.dumps({"model": {"eos_token_id": end}}))
@@ -68,8 +72,7 @@ def test_it_gives_the_originals_64_greedy_tokens_alone_and_in_a_padded_batch(nam
 
 def test_verification_generates_through_genai(source, tmp_path):
     (entry,) = reported(tmp_path, source, tmp_path / "fast", "--genai")["models"]
-    (line,) = (line for line in entry["result"]["notes"] if line.startswith("under onnxruntime-genai"))
-    assert line.endswith("greedy tokens are the original's (one prompt; a second turn; a padded batch)")
+    assert "ran-under-genai" in codes_of(entry)
     assert (entry["written"], entry["result"]["verification"]["status"]) == (True, "passed")
 
 
@@ -88,7 +91,7 @@ def test_without_genai_installed_the_report_says_that_it_did_not_run(source, tmp
     monkeypatch.setattr("optimize_model.measure.sameness.under_genai.is_installed", lambda: False)
     (entry,) = reported(tmp_path, source, tmp_path / "fast", "--genai")["models"]
     assert entry["written"]
-    assert any("did not run under GenAI" in line for line in entry["result"]["notes"])
+    assert "not-run-under-genai" in codes_of(entry)
 
 
 @pytest.mark.parametrize("flags", [[], ["--target", "cuda", "--float16"]], ids=["cpu", "cuda"])
@@ -96,7 +99,7 @@ def test_whisper_gets_an_encoder_that_computes_the_cross_attention_cache(flags, 
     source = whisper(tmp_path / "export")
     encoder, step = reported(tmp_path, source, tmp_path / "fast", "--genai", *flags)["models"]
     assert (step["error"], config_of(tmp_path / "fast")["model"]["type"]) == (None, "whisper")
-    assert any(line.startswith("under onnxruntime-genai") for line in step["result"]["notes"])
+    assert "ran-under-genai" in codes_of(step)
     assert encoder["result"]["before"]["size"] == (source / "encoder_model.onnx").stat().st_size
     assert (tmp_path / "fast/audio_processor_config.json").exists()
 

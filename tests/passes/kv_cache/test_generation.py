@@ -5,15 +5,13 @@ import onnx
 import onnxruntime as ort
 import pytest
 from attention_graphs import REAL, hiding
-from decoder_graphs import CAUSAL, COUNTED, EMBEDDED, decoder, empty_caches, greedy, rope
+from decoder_graphs import CAUSAL, COUNTED, GIVEN, STRETCH, WINDOWED, decoder, empty_caches, greedy, rope
 from harness import EXPORTS, rewritten, session_of
 
 from optimize_model.errors import OptionError
 
 PROMPTS, STEPS = ([5, 9, 3, 7, 11, 4, 8], [6], [12, 3, 3, 20]), 8
 SECOND_TURN, CAPACITY = ([4], [9, 9, 7], [30, 5]), 20
-GIVEN = {"inputs": "int64[B,S] position_ids, ", "embed": EMBEDDED + "positions = Identity(position_ids);"}
-SHARED = "past and present share one KV buffer"
 MASKED = REAL + CAUSAL + "seen = And(earlier, real);"
 
 
@@ -27,8 +25,8 @@ def generated_logits(model, turns, *, whole_mask=False):
     """(rows, turns, vocabulary). A buffer starts full of junk, which nothing may read."""
     session = session_of(model)
     names = {spec.name for spec in session.get_inputs()}
-    is_shared = any("max_sequence_length" in spec.shape for spec in session.get_inputs())
-    caches = empty_caches(session, len(turns[0]), CAPACITY * is_shared)
+    shares = any("max_sequence_length" in spec.shape for spec in session.get_inputs())
+    caches = empty_caches(session, len(turns[0]), CAPACITY * shares)
     caches = {name: ort.OrtValue.ortvalue_from_numpy(cache + 7) for name, cache in caches.items()}
     mask, found = np.zeros((len(turns[0]), 0), np.int64), []
     for turn in turns:
@@ -44,10 +42,10 @@ def generated_logits(model, turns, *, whole_mask=False):
         for name, cache in caches.items():
             binding.bind_ortvalue_input(name, cache)
             present = name.replace("past_key_values", "past").replace("past", "present")
-            binding.bind_ortvalue_output(present, cache) if is_shared else binding.bind_output(present)
+            binding.bind_ortvalue_output(present, cache) if shares else binding.bind_output(present)
         session.run_with_iobinding(binding)
         logits, *presents = binding.get_outputs()
-        caches = caches if is_shared else dict(zip(caches, presents))
+        caches = caches if shares else dict(zip(caches, presents))
         found.append(logits.numpy())
     assert {logits.shape[1] for logits in found} == {1}
     return np.concatenate(found, axis=1)
@@ -62,9 +60,13 @@ def generating(model, tolerance=2e-5, source=None, whole_mask=False, **options):
     return result
 
 
-def note(result):
-    (line,) = (line for line in result.notes if "KV" in line)
-    return line
+def is_shared(result):
+    assert ("kv-buffer-shared" in result.codes) != ("kv-cache-copied" in result.codes)
+    return "kv-buffer-shared" in result.codes
+
+
+def why_copied(result):
+    return result.notes[result.codes.index("kv-cache-copied")]
 
 
 def biased(bias):
@@ -75,7 +77,7 @@ def biased(bias):
 def test_an_export_has_little_left_but_its_products(name):
     result = generating(onnx.load(EXPORTS / f"{name}.onnx"))
     attentions = [node for node in result.model.graph.node if node.op_type == "GroupQueryAttention"]
-    assert note(result).startswith(SHARED)
+    assert is_shared(result)
     assert [(node.input[1], node.input[10]) for node in attentions] == [("", "")] * 2  # packed, and with no bias
     assert not {"RotaryEmbedding", "Cos", "Where", "Concat", "Split"} & set(result.ops)
 
@@ -85,8 +87,6 @@ STANDARD_ROPE = """
     cos = Cos(angles); sin = Sin(angles)
     q = RotaryEmbedding(q_flat, cos, sin); k_new = RotaryEmbedding(k_flat, cos, sin);
 """
-# Like LongRoPE: all angles change once the text is long.
-STRETCH = "top = ReduceMax(positions); long = Greater(top, 40); stretch = Where(long, 0.5, 1.0);"
 ROPES = {
     "given positions": (lambda: decoder(turn=rope(), **GIVEN), 0),
     "counted positions": (lambda: decoder(turn=COUNTED + rope()), 0),
@@ -102,12 +102,12 @@ ROPES = {
 def test_rope_moves_into_the_attention_where_it_is_a_table_of_positions(case):
     make, left = ROPES[case]
     result = generating(make())
-    assert (note(result).startswith(SHARED), result.ops["RotaryEmbedding"]) == (True, left)
+    assert (is_shared(result), result.ops["RotaryEmbedding"]) == (True, left)
 
 
 ALIBI = "far = Cast<to=1>(ahead); tilt = Mul(far, P4x1x1);"
 SHARING = {
-    "a window": lambda: decoder(MASKED + "near = Greater(ahead, -3); kept = And(seen, near);" + hiding("kept")),
+    "a window": lambda: decoder(WINDOWED),
     "ALiBi": lambda: decoder(biased(ALIBI)),
     "a table of counted positions": lambda: decoder(
         embed=COUNTED + "word = Gather(W40x32, input_ids); place = Gather(W30x32, positions); x = Add(word, place);"
@@ -119,7 +119,8 @@ SHARING = {
 def test_each_row_of_a_shared_buffer_has_its_own_positions(case):
     tokens = 30 if "table" in case else 64
     result = generating(SHARING[case]())
-    assert (note(result), result.ops["ConstantOfShape"]) == (f"{SHARED}, of up to {tokens} tokens", 0)
+    context = {entry.key: entry.value for entry in result.model.metadata_props}["optimize_model.context_length"]
+    assert (is_shared(result), context, result.ops["ConstantOfShape"]) == (True, str(tokens), 0)
 
 
 PEEK = "m = ReduceMax<keepdims=0>(y2); z = Mul(m, 0.0); more = Add(mixed, z); y = MatMul(more, W32x40)"
@@ -136,9 +137,7 @@ COPYING = {
 @pytest.mark.parametrize("reason", COPYING)
 def test_a_cache_that_cannot_be_shared_is_copied_and_the_report_says_why(reason):
     make, options = COPYING[reason]
-    line = note(generating(make(), **options))
-    assert line.startswith("each step copies the KV cache: ")
-    assert reason in line
+    assert reason in why_copied(generating(make(), **options))
 
 
 @pytest.mark.parametrize(
@@ -151,7 +150,7 @@ def test_a_cache_that_cannot_be_shared_is_copied_and_the_report_says_why(reason)
 )
 def test_attention_that_a_buffer_would_change_keeps_its_copy(scores, reason):
     result = rewritten(decoder(scores), genai=True)
-    assert reason in note(result)
+    assert reason in why_copied(result)
     assert not any("max_sequence_length" in spec.shape for spec in session_of(result.model).get_inputs())
 
 
@@ -160,8 +159,8 @@ def test_the_mask_may_be_as_long_as_the_buffer_as_for_cuda_graphs():
 
 
 def test_cuda_shares_a_buffer_only_in_float16():
-    assert note(rewritten(decoder(), "cuda", genai=True)).endswith("a shared buffer needs --float16")
-    assert note(rewritten(decoder(), "cuda", genai=True, float16=True)).startswith(SHARED)
+    assert not is_shared(rewritten(decoder(), "cuda", genai=True))
+    assert is_shared(rewritten(decoder(), "cuda", genai=True, float16=True))
 
 
 @pytest.mark.parametrize("groups", [1, 2])
@@ -181,25 +180,25 @@ def test_a_float16_cache_that_is_widened_for_its_attention_is_shared(groups):
     model.graph.CopyFrom(
         onnx.helper.make_graph(nodes, "g", model.graph.input, model.graph.output, model.graph.initializer)
     )
-    assert note(generating(model, 5e-3)).startswith(SHARED)
+    assert is_shared(generating(model, 5e-3))
 
 
 def test_a_model_that_appends_in_place_already_is_taken_as_it_is():
     model = decoder(turn=rope(), **GIVEN)
     first = rewritten(model, genai=True, context_length=64)
     second = generating(model, source=first.model)
-    assert (note(second).startswith(SHARED), second.ops) == (True, first.ops)
+    assert (is_shared(second), second.ops) == (True, first.ops)
 
 
 def test_grouped_attention_that_counts_the_slots_of_its_cache_keeps_its_copy():
     model = decoder()
-    assert "copies" in note(generating(model, source=rewritten(model).model))
+    assert not is_shared(generating(model, source=rewritten(model).model))
 
 
 def test_logits_that_were_cut_to_the_last_position_become_those_of_the_last_real_token():
     model = decoder()
     cut = rewritten(model, last_token_logits=True)
-    assert any("pad batches on the left" in line for line in cut.notes)
+    assert "last-logits-padding" in cut.codes
     generating(model, source=cut.model)
 
 

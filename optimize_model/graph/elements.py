@@ -166,7 +166,8 @@ class Case:
         axis = facts.axis_of(node, 0)
         if name == "Gather":
             end = axis + facts.rank(inputs[1])
-            return Place(inputs[0], (*index[:axis], self._position(inputs[1], index[axis:end]), *index[end:]))
+            position = self._position(inputs[1], index[axis:end], facts.shape(inputs[0])[axis])
+            return Place(inputs[0], (*index[:axis], position, *index[end:]))
         data, entry = inputs[0], index[axis]
         if name == "Split":
             entry += sum(facts.shape(part)[axis] for part in node.outputs[: value.index()])
@@ -204,8 +205,10 @@ class Case:
     def _integer(self, value: ir.Value, index: Index) -> Dim:
         return _whole(self._number(value, value, index))
 
-    def _position(self, indices: ir.Value, index: Index) -> Dim:
+    def _position(self, indices: ir.Value, index: Index, size: Dim | None = None) -> Dim:
         position = self._integer(indices, index)
+        if size is not None and isinstance(position, int) and position < 0:
+            return size + position
         need(self.positions.is_nonnegative(position), "an index may count from the end")
         return position
 

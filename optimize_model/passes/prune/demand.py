@@ -10,7 +10,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from ...analysis.masks import HIDES, is_absolute
-from ...analysis.operands import aligned
+from ...analysis.operands import aligned, uniform
 from ...graph import facts
 from ...graph.attention import BIAS, KEY, KEY_MASK, PAST_KEY, VALUE
 from ...graph.dims import Shape
@@ -20,11 +20,13 @@ from ...graph.ops import RESHAPES
 from ...graph.positions import Place, Positions
 from ...graph.program import Program
 from ..simplify.casts import is_lossless
-from .rows import position_read
 from .rowwise import row_inputs
+from .selections import position_read, positions_read
 
-# The positions that are read even if they are padding (0 is the first, -1 the last); or else why any may be read.
-Demand: TypeAlias = frozenset[int] | str
+# A position: 0 is the first, -1 the last, and a (batch, 1, 1) tensor has one for each sequence.
+Position: TypeAlias = int | ir.Value
+# The positions that are read even if they are padding; or else why any may be read.
+Demand: TypeAlias = frozenset[Position] | str
 REAL_ONLY: Demand = frozenset()
 
 
@@ -53,9 +55,7 @@ class Demands:
         if key_mask is not None and self._follows(key_mask, self.tokens) is True:
             return attribute(attention, "fill")
         if bias is not None and bias not in self._fills:
-            source, positive = self._origin
-            is_plain = positive and facts.fact(source).shape == self.tokens
-            self._fills[bias] = _fill_in_bias(self.program, bias, source if is_plain else self.mask)
+            self._fills[bias] = _fill_in_bias(self.program, bias, self.mask)
         return None if bias is None else self._fills[bias]
 
     def _on(self, value: ir.Value) -> Iterator[Demand]:
@@ -76,6 +76,8 @@ class Demands:
             return self._as_key(reader) if facts.rank(operands(reader)[slot]) == 3 else None
         if name in ("Gather", "Slice") and slot == 0 and (position := position_read(self.program, reader)) is not None:
             return frozenset([position])
+        if slot == 0 and (positions := positions_read(reader)) is not None:
+            return frozenset([positions])
         return self.of.get(reader) if self._keeps_tokens(reader, slot) else None
 
     def _keeps_tokens(self, reader: ir.Node, slot: int) -> bool:
@@ -121,11 +123,13 @@ class Demands:
 
 def _fill_in_bias(program: Program, bias: ir.Value, mask: ir.Value) -> float | None:
     """For a bias that is more than padding, such as a window: the highest that it gets at a padded key."""
+    source, positive = _origin(program, mask)
     (batch, length), dims = facts.shape(mask), facts.shape(bias)
     if (dims[0], dims[3]) != (batch, length):
         return None
     positions = Positions(dims, program.sizes(program.graph))
-    real, highest = Place(mask, (positions.index[0], positions.index[3])), -math.inf
+    is_plain = positive and (facts.fact(source).shape == (batch, length) or source is uncut(program, mask))
+    real, highest = Place(source if is_plain else mask, (positions.index[0], positions.index[3])), -math.inf
     try:
         for case, element in cases(Place(bias, positions.index), positions, program.bits):
             if not case.verdict(real):
@@ -152,7 +156,21 @@ def _origin(program: Program, value: ir.Value) -> tuple[ir.Value, bool]:
         elif not (name in RESHAPES or (name == "Cast" and _keeps_zeros(program, node))):
             break
         value = operands(node)[0]
-    return value, positive
+    return uncut(program, value), positive
+
+
+def uncut(program: Program, mask: ir.Value) -> ir.Value:
+    """The mask whose first rows and columns this is. An exporter may leave its sizes unrelated to the ids'."""
+    while (node := producer(mask, "Cast", "Slice")) is not None and facts.known_rank(mask) == 2:
+        if not (_is_prefix(node) if op(node) == "Slice" else _keeps_zeros(program, node)):
+            break
+        mask = operands(node)[0]
+    return mask
+
+
+def _is_prefix(cut: ir.Node) -> bool:
+    starts, steps = (uniform(optional(cut, slot)) for slot in (1, 4))
+    return starts == 0 and (steps == 1 or optional(cut, 4) is None)
 
 
 def _keeps_zeros(program: Program, node: ir.Node) -> bool:

@@ -13,16 +13,17 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...analysis.operands import aligned, data_inputs
+from ...fusions.attention.write import cheapest_mask
 from ...graph import facts
-from ...graph.attention import KEY_MASK
+from ...graph.attention import BIAS, KEY_MASK
 from ...graph.builder import Builder
-from ...graph.nodes import Refusal, describe, maker_of, need, op, operands, optional, replace_output
+from ...graph.nodes import Refusal, attribute, describe, maker_of, need, op, operands, optional, replace_output
 from ...graph.ops import ELEMENTWISE
 from ...graph.program import Program
 from ...graph.rule import Replacement, RuleSet
 from ...graph.tags import Tag
 from ...storage import subgraphs
-from .demand import Demands
+from .demand import Demands, Position, uncut
 from .rowwise import ROW_WISE, on_rows, row_inputs
 
 rules = RuleSet()
@@ -38,14 +39,17 @@ Conversion = Callable[[ir.Value], ir.Value]
 @dataclass(frozen=True)
 class Packing:
     mask: ir.Value  # (batch, length), 1 or true at real tokens
-    read: frozenset[int]  # positions that are read whether or not they are real; the last is -1
+    read: tuple[Position, ...]  # those that are read whether or not they are real
 
 
 def plan_packing(program: Program, *, zero_outputs: bool) -> None:
     """With `zero_outputs`, outputs that hold every position get zeros at the padded ones."""
     attentions = [node for node in program.graph if op(node) == "core.Attention"]
     inputs = [value for value in program.bits if facts.known_rank(value) == 2]
-    masks = dict.fromkeys(filter(None, [*(optional(node, KEY_MASK) for node in attentions), *inputs]))
+    cut = [
+        node.outputs[0] for node in program.graph if op(node) == "Slice" and uncut(program, node.outputs[0]) in inputs
+    ]
+    masks = dict.fromkeys(filter(None, [*(optional(node, KEY_MASK) for node in attentions), *inputs, *cut]))
     reasons = []
     for mask in masks if attentions else ():
         try:
@@ -73,12 +77,15 @@ def _plan(program: Program, mask: ir.Value, attentions: list[ir.Node], zero_outp
     need(not isinstance(reasons[0], str), f"padded positions are needed, as {reasons[0]}")
     marked = {node: found for node, found in demands.of.items() if not isinstance(found, str)}
     need(any(op(node) == "MatMul" and _packed_inputs(node, mask) for node in marked), "no MatMul would gain")
-    packing = Packing(mask, frozenset().union(*marked.values()))
+    read = frozenset().union(*marked.values())
+    computed = [value for node in program.graph for value in node.outputs if value in read]
+    need(all(isinstance(position, int) or position in computed for position in read), "a position is an input")
+    packing = Packing(mask, (*sorted(position for position in read if isinstance(position, int)), *computed))
     need(
-        not program.target.has("ms.RemovePadding") or packing.read <= {0},
+        not program.target.has("ms.RemovePadding") or read <= {0},
         "the last position is read, and RemovePadding drops it",
     )
-    _compute_first(program.graph, mask)
+    _compute_first(program.graph, [mask, *computed])
     for node in marked:
         _PACKING.set(node, packing)
     for output in zeroed or ():
@@ -94,9 +101,9 @@ def _per_token_outputs(program: Program, mask: ir.Value, attentions: list[ir.Nod
     return [value for value, dims in shapes.items() if dims[:2] == tokens and len(dims) in ranks and value.producer()]
 
 
-def _compute_first(graph: ir.Graph, mask: ir.Value) -> None:
-    """Moves the mask's own nodes ahead of all others."""
-    ancestors, pending = set(), [mask]
+def _compute_first(graph: ir.Graph, pending: list[ir.Value]) -> None:
+    """Moves the nodes of the mask and of the positions ahead of all others."""
+    ancestors = set()
     while pending:
         if (node := pending.pop().producer()) is not None and node not in ancestors:
             need(op(node) != "MatMul" and not any(subgraphs(node)), f"the mask depends on {describe(node)}")
@@ -145,6 +152,22 @@ def skip_padding(g: Builder, node: ir.Node) -> Replacement | None:
     )
 
 
+@rules.on("core.Attention", name=NAME)
+def flag_causality(g: Builder, node: ir.Node) -> Replacement | None:
+    """A bias that was kept for the queries without keys becomes flags, since those are padding that nobody reads."""
+    if packing_of(node) is None or (bias := optional(node, BIAS)) is None or optional(node, KEY_MASK) is not None:
+        return None
+    query, key, value = operands(node)[:BIAS]
+    batch, queries, _ = facts.shape(query)
+    if facts.shape(key)[-2] != queries or len(node.outputs) > 1 or attribute(node, "causal", 0):
+        return None
+    rest, mask = cheapest_mask(g, bias, (batch, attribute(node, "heads"), queries, queries), True, splits=False)
+    if rest is not None or not mask.causal:
+        return None
+    fill = mask.fill and max(mask.fill, float(facts.dtype(query).min))
+    return g.copy(node, query, key, value, None, mask.keys, causal=1, window=mask.window, fill=fill, guarded=0)
+
+
 def packing_of(node: ir.Node) -> Packing | None:
     return _PACKING.get(node)
 
@@ -179,7 +202,10 @@ def token_indices(g: Builder, packing: Packing) -> tuple[ir.Value, ir.Value]:
     # A padded query, or any in a sequence without a real token, may see no real key, and then it reads the padded
     # ones. So a sequence is kept whole unless it has a real token, and one at each position that is read.
     real = g.cast(packing.mask, _INT64)
-    checks = [g.Gather(real, [position], axis=1) for position in sorted(packing.read)] or [g.ReduceMax(real, [1])]
+    checks = [
+        g.Gather(real, [at], axis=1) if isinstance(at, int) else g.GatherND(real, at, batch_dims=1)
+        for at in packing.read
+    ] or [g.ReduceMax(real, [1])]
     keep = g.Not(g.Less(real, functools.reduce(g.Mul, checks)))
     flat = g.cast(g.reshape(keep, [batch * length]), _INT64)
     places = g.Sub(g.CumSum(flat, g.constant(0)), g.constant(1))

@@ -122,6 +122,70 @@ def test_unread_padding_is_skipped(head, mask, target):
     assert ("B", "S") not in product_rows(result)
 
 
+COUNTED = "total = ReduceSum(mask, second)  end_at = Sub(total, one)"
+ROWS = "batch_size = Shape<end=1>(mask)  batch = Squeeze(batch_size)  each = Range(zero, batch, one)"
+BY_INDEX = f"{COUNTED} {ROWS}  which = Unsqueeze(each, second)  pairs = Concat<axis=1>(which, end_at)"
+BY_INDEX += "  y = GatherND(x2, pairs)"
+BY_ELEMENTS = f"{COUNTED}  deep = Unsqueeze(end_at, third)  width = Shape(w)  wide = Expand(deep, width)"
+BY_ELEMENTS += "  z = GatherElements<axis=1>(x2, wide)  y = Squeeze(z, second)"
+SEEING = [[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 1, 1, 1, 1], [1, 0, 1, 0, 0]]  # the last row is read at its hole
+
+
+@pytest.mark.parametrize("head", [LAST, BY_INDEX, BY_ELEMENTS], ids=["last", "by index", "by elements"])
+def test_a_decoder_that_embeds_skips_padding_and_flags_causality(head):
+    result = checked(encoder(head, CAUSAL), SEEING)
+    assert {dims[-1] for dims in product_rows(result)} == {"?", 1}
+    assert {"unread-rows", "padding-skipped"} <= set(result.codes)
+    assert any(flag.name == "unidirectional" for node in result.model.graph.node for flag in node.attribute)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        BY_INDEX.replace("Unsqueeze(each,", "Unsqueeze(other,").replace("  which", "  other = Sub(last, each)  which"),
+        BY_INDEX.replace("y = GatherND(x2", "z = Softmax<axis=0>(x2)  y = GatherND(z"),
+        BY_ELEMENTS.replace(
+            "wide = Expand(deep, width)", "odd = Cast<to=9>(w1)  wide = Where(odd, deep, zero)"
+        ).replace("width = Shape(w)", "w1 = Relu(w)"),
+    ],
+    ids=["other sequences", "mixed sequences", "other columns"],
+)
+def test_other_gathers_read_every_position(head):
+    assert set(product_rows(checked(encoder(head, CAUSAL), SEEING))) == {("B", "S")}
+
+
+@pytest.mark.parametrize(("start", "skips"), [("zero", True), ("one", False)])
+def test_a_mask_may_have_more_rows_than_the_batch(start, skips):
+    cut = f"{ROWS.replace('mask', 'x0')}  moved = Add(each, {start})  own = Gather(mask, moved)"
+    pooled = "first = Gather(mask, each) " + POOLED.replace("(mask)", "(first)")
+    model = encoder(pooled, cut + " " + CAUSAL.replace("<to=9>(mask)", "<to=9>(own)"))
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "R"
+    feeds = [feeds_for(model, {"B": 3, "S": 5}) | {"mask": np.array(SEEING)[[0, 1, 3, 1]]}]
+    assert ("padding-skipped" in rewritten(model).codes) == skips
+    assert_same(model, rewritten(model).model, feeds)
+
+
+TIED = "e = Gather(table, ids); h = Tanh(e); head = Transpose(table); logits = MatMul(h, head);"
+
+
+@pytest.mark.parametrize(
+    ("tail", "widths"),
+    [
+        ("t = Transpose<perm=[2,0,1]>(logits); c = GatherND(t, [[7], [-11]]); y = Transpose<perm=[1,2,0]>(c)", {2}),
+        ("r = Gather<axis=1>(logits, -1); y1 = Gather<axis=1>(r, 7); y2 = Gather<axis=1>(r, 3)", {2}),
+        ("b = Add(logits, W99); c = Tanh(b); y = Slice(c, [5], [8], [2])", {3}),
+        ("y1 = Gather<axis=2>(logits, 7); y2 = ReduceMax(logits, [2])", {99}),
+        ("p = Softmax(logits); y = Gather<axis=2>(p, [7, 11])", {99}),
+    ],
+    ids=["transposed", "one by one", "bias", "other reader", "softmax"],
+)
+def test_only_the_vocabulary_columns_that_are_read_are_computed(tail, widths):
+    result = optimized(graph("int64[B,S] ids", TIED + tail, table=(99, 640)))
+    stored = [tensor.dims for tensor in result.model.graph.initializer if 640 in tensor.dims]
+    assert {min(dims) for dims in stored} == {99, *widths}
+    assert ("unread-columns" in result.codes) == (widths != {99})
+
+
 @pytest.mark.parametrize(
     ("head", "settings"),
     [

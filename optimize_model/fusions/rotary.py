@@ -21,8 +21,9 @@ from ..graph.ops import LAYOUT, RESHAPES, UNARY
 from ..graph.rule import Replacement, RuleSet
 from ..graph.sizes import Sizes
 from ..graph.view import offsets, read_view
+from . import rotary_streams
 
-rules = RuleSet()
+rules = RuleSet(rotary_streams.rules)
 
 _MAX_WIDTH = 1024
 _MAX_DEPTH = 16
@@ -237,8 +238,13 @@ def fuse_rotation(g: Builder, node: ir.Node) -> Replacement | None:
     x = rotation.x.take(g, list(range(rotation.start, rotation.start + facts.width(result))))
     rows = rotation.x.rows
     tables = [table.build(g) for table in (rotation.cos, rotation.sin)]
+    if len(rows) == 2 and isinstance(rows[1], int) and all(facts.shape(table)[1] == 1 for table in tables):
+        rows, tables = (rows[0], 1, rows[1]), [g.Unsqueeze(table, [1]) for table in tables]  # the heads of one token
     shared = [axis for axis in (2, 1) if len(rows) == 3 and all(facts.shape(t)[axis] == 1 for t in tables)]
-    head_axis = next((axis for axis in shared if isinstance(rows[axis], int)), None)
+    # In a step, the one token is an axis that the angles seem to share too.
+    head_axis = min(
+        (axis for axis in shared if isinstance(rows[axis], int)), key=lambda axis: rows[axis] == 1, default=None
+    )
     need(len(rows) == 2 or head_axis, "the angles differ from head to head")
     tokens = [axis for axis in range(len(rows)) if axis != head_axis]
     batch = 1 if all(facts.shape(table)[0] == 1 for table in tables) else rows[0]

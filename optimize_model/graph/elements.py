@@ -17,6 +17,7 @@ import onnx_ir as ir
 
 from . import facts
 from .dims import Dim, Poly, is_static
+from .evaluate import MOVEMENT
 from .infer.movement import slice_position
 from .nodes import Refusal, attribute, maker_of, need, op, operands, optional
 from .ops import COMPARISONS, RESHAPES
@@ -64,6 +65,25 @@ def source_of(place: Place, positions: Positions) -> Place:
     if source is None:
         raise Refusal("the indices have no simple form")
     return source
+
+
+def origin_of(place: Place, positions: Positions) -> Place:
+    """The same, through every operator that only moves or repeats data."""
+    while (node := place.value.producer()) is not None:
+        if op(node) == "Expand":
+            place = place_in(operands(node)[0], place, positions)
+        elif op(node) in {*MOVEMENT, "ScatterND", "ScatterElements"}:
+            place = source_of(place, positions)
+        else:
+            break
+    return place
+
+
+def place_in(operand: ir.Value, result: Place, positions: Positions) -> Place:
+    """The element of an operand that is broadcast to this one."""
+    skipped = len(result.at) - facts.rank(operand)
+    full = facts.shape(result.value)[skipped:]
+    return Place(operand, tuple(map(positions.within, result.at[skipped:], facts.shape(operand), full)))
 
 
 def addressed(indices: ir.Value, positions: Positions) -> Index:
@@ -161,6 +181,8 @@ class Case:
             need(not attribute(node, "batch_dims", 0), "batch axes are not followed")
             outer = facts.rank(inputs[1]) - 1
             return Place(inputs[0], (*self.addressed(inputs[1], index[:outer]), *index[outer:]))
+        if name in ("ScatterND", "ScatterElements"):
+            return self._scattered(node, index)
         if name not in ("Concat", "Split", "Gather", "GatherElements"):
             return None
         axis = facts.axis_of(node, 0)
@@ -180,6 +202,23 @@ class Case:
             entry = self._position(inputs[1], index)
         return Place(data, (*index[:axis], entry, *index[axis + 1 :]))
 
+    def _scattered(self, node: ir.Node, index: Index) -> Place:
+        """Of a scatter that replaces whole slices along one axis, at fixed positions."""
+        data, indices, updates = operands(node)
+        is_by_element = op(node) == "ScatterElements"
+        axis, dims = facts.axis_of(node, 0), facts.shape(updates)
+        need(attribute(node, "reduction", "none") == "none", "the updates are combined with the data")
+        need(is_by_element or facts.shape(indices)[1:] == (1,), "several axes are indexed")
+        need(
+            (*dims[:axis], facts.shape(data)[axis], *dims[axis + 1 :]) == facts.shape(data),
+            "slices are replaced in part",
+        )
+        for update in reversed(range(facts.static(dims[axis]))):
+            at = (*index[:axis], update, *index[axis + 1 :])
+            if facts.static(self._position(indices, at if is_by_element else (update, 0))) == facts.static(index[axis]):
+                return Place(updates, at)
+        return Place(data, index)
+
     def addressed(self, indices: ir.Value, outer: Index) -> Index:
         """The position that one row of a GatherND's or ScatterND's indices names."""
         return tuple(self._position(indices, (*outer, axis)) for axis in range(facts.width(indices)))
@@ -192,9 +231,7 @@ class Case:
         return tuple(result)
 
     def _broadcast(self, operand: ir.Value, result: ir.Value, index: Index) -> Element:
-        skipped = len(index) - facts.rank(operand)
-        aligned = map(self.positions.within, index[skipped:], facts.shape(operand), facts.shape(result)[skipped:])
-        return self.element(operand, tuple(aligned))
+        return self.element(*place_in(operand, Place(result, index), self.positions))
 
     def _number(self, operand: ir.Value, result: ir.Value, index: Index) -> Dim | float:
         found = self._broadcast(operand, result, index)

@@ -155,6 +155,8 @@ def _value(spec: Input, shape: tuple[int, ...], scenario: Scenario, masks: _Mask
         case Role.POSITIONS:
             counted = np.maximum(masks.along(spec.axes[-1]).cumsum(axis=1) - 1, 0)
             value = np.broadcast_to(_spread(counted, shape[-2:]), shape)
+            if len(shape) == 3:  # M-RoPE's streams, which differ within an image
+                value = value // np.arange(1, len(value) + 1)[:, None, None]
         case Role.LENGTHS:
             value = np.resize(masks.along(Axis.TOTAL).sum(axis=1), shape)
         case Role.COUNTER:

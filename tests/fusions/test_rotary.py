@@ -97,3 +97,63 @@ def test_the_standard_operator_loses_the_transposes_around_it():
         u = Transpose<perm=[0,2,1,3]>(r); y = Reshape(u, [0, 0, 32])
     """
     assert optimized(graph("float[B,S,32] x, float[B,S,4] c, float[B,S,4] s", body, 23)).ops == {"RotaryEmbedding": 1}
+
+
+@pytest.mark.parametrize(
+    "inputs", ["float[B,4,1,8] x, float[B,1,1,4] c, float[B,1,1,4] s", "float[B,4,8] x, float[B,1,4] c, float[B,1,4] s"]
+)
+def test_the_heads_of_a_single_token_are_heads(inputs):
+    assert optimized(graph(inputs, HALF.replace("3", "-1"))).attributes("RotaryEmbedding")["num_heads"] == 4
+
+
+ANGLES = """
+    f = Cast<to=1>(streams); column = Unsqueeze(f, [3]); angles = Mul(column, P4)
+    all_c = Cos(angles); all_s = Sin(angles);
+"""
+SCATTERED = """
+    @0 = Gather(all_@, 0); @1 = Gather(all_@, 1); @part = Slice(@1, [1], [9], [2], [2])
+    @t = Transpose(@0); @pt = Transpose(@part); @put = ScatterND(@t, [[1], [3]], @pt); @back = Transpose(@put)
+    @one = Unsqueeze(@back, [0]); @dims = Shape(@one); @at = Expand(2, @dims); @new = ScatterElements(all_@, @at, @one)
+    @row = Gather(@new, 2); @ = Unsqueeze(@row, [1]);
+"""
+SECTIONS = """
+    @0, @1, @2 = Split<axis=3>(all_@, [2, 1, 1]); @t = Gather(@0, 0); @h = Gather(@1, 1); @w = Gather(@2, 2)
+    @row = Concat<axis=2>(@t, @h, @w); @ = Unsqueeze(@row, [1]);
+"""
+
+
+def with_streams(picking, streams="int64[3,B,S] streams", start=""):
+    return graph(
+        f"float[B,4,S,8] x, {streams}",
+        start + ANGLES + picking.replace("@", "c") + picking.replace("@", "s") + HALF.replace("sin", "sines"),
+    )
+
+
+def angle_ranks(result):
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in result.model.graph.value_info}
+    return {len(shapes[node.output[0]]) for node in result.model.graph.node if node.op_type in ("Cos", "Sin")}
+
+
+@pytest.mark.parametrize("picking", [SCATTERED, SECTIONS], ids=["interleaved", "sections"])
+def test_each_angle_is_computed_for_its_own_stream(picking):
+    result = optimized(with_streams(picking))
+    assert angle_ranks(result) == {3} and not {"ScatterND", "ScatterElements"} & set(result.ops)
+    text = optimized(with_streams(picking, "int64[B,S] positions", "streams = Expand(positions, [3, 1, 1]);"))
+    assert angle_ranks(text) == {3} and text.ops["Split"] == 0 < result.ops["Split"]
+
+
+@pytest.mark.parametrize(
+    "picking",
+    [
+        SCATTERED.replace("ScatterND(", 'ScatterND<reduction="add">('),
+        SCATTERED.replace("Expand(2, @dims)", "Less(@one, 0.5); @which = Cast<to=7>(@at)")
+        .replace("all_@, @at", "all_@, @which")
+        .replace("Gather(@new, 2)", "Gather(@new, 1)"),
+        SCATTERED.replace(
+            "@one = Unsqueeze(@back, [0])", "@few = Slice(@back, [0], [1], [1]); @one = Unsqueeze(@few, [0])"
+        ),
+    ],
+    ids=["added", "computed places", "first token only"],
+)
+def test_other_scatters_stay(picking):
+    assert angle_ranks(optimized(with_streams(picking))) == {4}

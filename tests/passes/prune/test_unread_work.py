@@ -5,7 +5,7 @@ import re
 import numpy as np
 import onnx
 import pytest
-from harness import EXPORTS, assert_same, feeds_for, model_of, optimized, rewritten, session_of
+from harness import EXPORTS, SIZES, assert_same, feeds_for, model_of, optimized, rewritten, session_of
 from small_graphs import graph
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -180,7 +180,8 @@ TIED = "e = Gather(table, ids); h = Tanh(e); head = Transpose(table); logits = M
     ids=["transposed", "one by one", "bias", "other reader", "softmax"],
 )
 def test_only_the_vocabulary_columns_that_are_read_are_computed(tail, widths):
-    result = optimized(graph("int64[B,S] ids", TIED + tail, table=(99, 640)))
+    result = rewritten(model := graph("int64[B,S] ids", TIED + tail, table=(99, 640)))
+    assert_same(model, result.model, [feeds_for(model, sizes) for sizes in SIZES])
     stored = [tensor.dims for tensor in result.model.graph.initializer if 640 in tensor.dims]
     assert {min(dims) for dims in stored} == {99, *widths}
     assert ("unread-columns" in result.codes) == (widths != {99})

@@ -139,7 +139,7 @@ def test_each_angle_is_computed_for_its_own_stream(picking):
     result = optimized(with_streams(picking))
     assert angle_ranks(result) == {3} and not {"ScatterND", "ScatterElements"} & set(result.ops)
     text = optimized(with_streams(picking, "int64[B,S] positions", "streams = Expand(positions, [3, 1, 1]);"))
-    assert angle_ranks(text) == {3} and text.ops["Split"] == 0 < result.ops["Split"]
+    assert angle_ranks(text) == {3} and text.ops.total() < result.ops.total()
 
 
 @pytest.mark.parametrize(

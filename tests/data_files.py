@@ -67,6 +67,6 @@ def with_words(folder):
 
 
 def translator(folder):
-    config = {"decoder_start_token_id": 2, "eos_token_id": 1, "max_position_embeddings": 20}
+    config = {"decoder_start_token_id": 2, "eos_token_id": 1, "max_position_embeddings": 8}
     export(folder, "bart-optimum-sdpa-op18-encoder", "encoder_model.onnx", **config)
     return export(folder, "bart-optimum-sdpa-op18-decoder_merged", "decoder_model_merged.onnx", **config).parent

@@ -75,7 +75,7 @@ def most_precise_layers(original: Original, config: Config) -> str:
     raised = [weight for weight in chosen if chosen[weight] is not cheapest[weight]]
     raised.sort(key=lambda weight: -weight.loss(cheapest[weight]))
     named = [f"{weight.name} ({chosen[weight].scheme or 'float'})" for weight in raised[:_COSTLIEST_SHOWN]]
-    return ", ".join(named) + (f", and {len(raised) - len(named)} more" if raised[len(named) :] else "") or "none"
+    return ", ".join(named) + (f", and {len(raised) - len(named)} more" if raised[len(named) :] else "")
 
 
 def _calibrate(original: Original, config: Config, in_float16: bool) -> Calibration | None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ..measure.calibration import Calibration
 from ..measure.loss import Measurement
 from ..measure.sameness.result import Mismatch
 from ..notes import Note
@@ -17,7 +19,7 @@ from .candidate import Build, Candidate
 Share = Callable[[Measurement], float]
 """Of the loss that is allowed."""
 
-_MOST_TRIALS = 4
+_USUAL_TRIALS = 4
 _CLOSE_ENOUGH = 0.94
 _SOUND = 0.6  # of the loss that would be broken
 
@@ -46,8 +48,11 @@ def keep_sound(best: Candidate) -> Iterator[Candidate]:
         return
     best = cheapest(best.calibrated(), lambda found: found.damage() / _SOUND, only_upwards=True)
     for build in best.builds:
-        if layers := most_precise_layers(build.original, build.config):
-            text = f"as first quantized, {breakage}; so it was calibrated, and these layers are more precise: {layers}"
+        if build.config.calibrated:
+            layers = most_precise_layers(build.original, build.config)
+            text = f"as first quantized, {breakage}; so it was calibrated" + (
+                layers and f", and these layers are more precise: {layers}"
+            )
             build.original.notes.append(Note("kept-more-precise", text))
     yield best
 
@@ -66,27 +71,31 @@ def cheapest(best: Candidate, share: Share, *, only_upwards: bool = False) -> Ca
     power = best.meter.distance(calibrated[-1].original.part).power
     estimates = [rung.estimate**power for rung in rungs]
 
+    latest = {build: build for build in calibrated}
+
     def at(place: int) -> Candidate:
-        builds = {build: build.rival(build.config.amended(level=level)) for build, level in rungs[place].levels.items()}
-        return Candidate(tuple(builds.get(build, build) for build in best.builds))
+        for build, level in rungs[place].levels.items():
+            if level != _level(latest[build]):
+                latest[build] = build.rival(build.config.amended(level=level))
+        return Candidate(tuple(latest.get(build, build) for build in best.builds))
 
     failed, passed = start - 1 if only_upwards else -1, len(rungs) - 1  # at the last rung, all weights are floats
     place, within = start, None
-    for trial in range(1, _MOST_TRIALS + 1):
+    for trial in itertools.count(1):
         best.builds[0].original.progress(f"searching for the precision that is needed, trial {trial}")
         try:
             used = share((rival := at(place)).loss("validation"))
         except Mismatch:
-            used = 4.0
+            used = math.inf
         failed, passed, within = (failed, place, rival) if used <= 1 else (place, passed, within)
-        if passed <= failed + 1 or _CLOSE_ENOUGH <= used <= 1:
+        if passed <= failed + 1 or _CLOSE_ENOUGH <= used <= 1 or (within and trial >= _USUAL_TRIALS):
             break
-        aim = _CLOSE_ENOUGH ** (0.5 if trial < _MOST_TRIALS else 2)
-        allowed = estimates[place] * aim / used if used > 0 else math.inf
-        if (place := next((p for p in range(failed + 1, passed) if estimates[p] <= allowed), passed)) == passed:
+        allowed = estimates[place] * _CLOSE_ENOUGH ** (trial / 2) / used if used > 0 else math.inf
+        place = next((rung for rung in range(failed + 1, passed) if estimates[rung] <= allowed), passed)
+        if used == math.inf or trial >= _USUAL_TRIALS:  # The estimates do not show what is wrong.
+            place = (failed + passed + 1) // 2
+        if place == passed:
             break
-    else:
-        return within or at(place)
     return within or at(passed)
 
 
@@ -94,9 +103,7 @@ def _ladder(best: Candidate, calibrated: list[Build]) -> tuple[list[_Rung], int]
     """Each rung makes the graph that loses most one level more precise. Also gives the rung of the present levels."""
     losses, present = {}, 0.0
     for build in calibrated:
-        calibration = calibration_for(build.original, build.config)
-        assert calibration is not None
-        own, level = calibration.allocation.losses, level_of(build.original, build.config, calibration)
+        own, level = _calibration(build).allocation.losses, _level(build)
         scale = _scale(best, build, own[level]) if len(calibrated) > 1 else 1.0
         losses[build], present = [loss * scale for loss in own], max(present, own[level] * scale)
     levels, rungs = dict.fromkeys(calibrated, 0), []
@@ -105,6 +112,16 @@ def _ladder(best: Candidate, calibrated: list[Build]) -> tuple[list[_Rung], int]
         if not (below_top := [build for build, level in levels.items() if level + 1 < len(losses[build])]):
             return rungs, next(place for place, rung in enumerate(rungs) if rung.estimate <= present)
         levels[max(below_top, key=lambda build: losses[build][levels[build]])] += 1
+
+
+def _calibration(build: Build) -> Calibration:
+    calibration = calibration_for(build.original, build.config)
+    assert calibration is not None
+    return calibration
+
+
+def _level(build: Build) -> int:
+    return level_of(build.original, build.config, _calibration(build))
 
 
 def _scale(best: Candidate, build: Build, estimate: float) -> float:

@@ -1,6 +1,7 @@
-"""Turns audio files into a waveform or Whisper's log-mel spectrogram, as preprocessor_config.json describes."""
+"""Turns recordings into a waveform or Whisper's log-mel spectrogram, as the model's feature extractor does."""
 
-from pathlib import Path
+import io
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,28 +9,47 @@ import numpy as np
 from ...errors import InputError
 from ...models.settings import Settings
 from .examples import Example
-from .files import library
+from .files import library, preprocessing
 
 _MOST_SECONDS = 30
 
 
 def features_of(example: Example, settings: Settings) -> np.ndarray:
-    return read_audio(example.content, settings.preprocessor("feature_extractor", "audio_processor")[0])
+    """A batch of one."""
+    config, path = settings.preprocessor("feature_extractor", "audio_processor")
+    with preprocessing(path):
+        wanted_rate, is_spectrum = int(config["sampling_rate"]), config.get("feature_size", 1) > 1
+        kind = config.get("feature_extractor_type") or ("Whisper" if is_spectrum else "Wav2Vec2")
+        if not kind.startswith("Whisper" if is_spectrum else "Wav2Vec2"):
+            raise InputError(f"the feature extractor {kind!r} is not implemented")
+    channels, rate = _decoded(example, wanted_rate)
+    soxr = library("soxr", "audio")
+    with preprocessing(path):
+        wave = soxr.resample(channels.mean(axis=1), rate, wanted_rate)
+        if config.get("do_normalize"):
+            wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
+        return (_log_mel(wave, config) if is_spectrum else wave)[None]
 
 
-def read_audio(path: Path, config: dict[str, Any]) -> np.ndarray:
-    soundfile, soxr = library("soundfile", "audio"), library("soxr", "audio")
+def _decoded(example: Example, usual_rate: int) -> tuple[np.ndarray, int]:
+    """Frames by channels, and their rate."""
+    content, soundfile = example.content, library("soundfile", "audio")
     try:
-        with soundfile.SoundFile(path) as file:
-            rate, channels = file.samplerate, file.read(_MOST_SECONDS * file.samplerate, "float32", always_2d=True)
-    except (soundfile.SoundFileError, OSError) as error:
-        raise InputError(f"{path}: cannot decode the audio ({error}); remove it") from error
-    if not len(channels):
-        raise InputError(f"{path}: the recording is empty; remove it")
-    wave = soxr.resample(channels.mean(axis=1), rate, config["sampling_rate"])
-    if config.get("feature_size", 1) > 1:
-        return _log_mel(wave, config)[None]
-    return ((wave - wave.mean()) / np.sqrt(wave.var() + 1e-7) if config.get("do_normalize") else wave)[None]
+        if hasattr(content, "dtype"):
+            content = {"array": content}
+        if isinstance(content, Mapping):
+            wave, rate = np.asarray(content["array"]), content.get("sampling_rate", usual_rate)
+            if wave.ndim != 1 or wave.dtype.kind != "f":
+                raise ValueError("an array must hold one channel of floats")
+            channels = wave[: _MOST_SECONDS * rate, None].astype(np.float32)
+        else:
+            with soundfile.SoundFile(io.BytesIO(content) if isinstance(content, bytes) else content) as file:
+                rate, channels = file.samplerate, file.read(_MOST_SECONDS * file.samplerate, "float32", always_2d=True)
+    except (soundfile.SoundFileError, OSError, TypeError, ValueError) as error:
+        raise InputError(f"{example.where}: cannot decode the audio ({error}); remove it") from error
+    if not len(channels) or not np.isfinite(channels).all():
+        raise InputError(f"{example.where}: the recording is empty, or not finite; remove it")
+    return channels, rate
 
 
 def _log_mel(wave: np.ndarray, config: dict[str, Any]) -> np.ndarray:

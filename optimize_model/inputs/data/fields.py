@@ -1,6 +1,7 @@
 """Decides which fields of a record hold the input and the label, and turns records into examples."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -105,12 +106,14 @@ def _is_phrase(text: str) -> bool:
     return unspaced > 3 or sum(any(map(str.isalpha, word)) for word in text[:200].split()) > 1
 
 
-def _mostly(findings: Any) -> bool:
+def _mostly(findings: Iterable[object]) -> bool:
     found = list(map(bool, findings))
     return 2 * sum(found) >= len(found) > 0
 
 
 def _is_filled(value: Any) -> bool:
+    if isinstance(value, float):  # A data frame marks an empty cell with NaN.
+        return math.isfinite(value)
     return bool(value.strip()) if isinstance(value, str) else value is not None
 
 
@@ -163,7 +166,7 @@ def record_example(where: str, record: dict[str, Any], fields: Fields, for_decod
 
 def label_of(record: dict[str, Any], fields: Fields) -> Any:
     label = record.get(fields.label or "")
-    return (label.strip() or None) if isinstance(label, str) else label
+    return (label.strip() if isinstance(label, str) else label) if _is_filled(label) else None
 
 
 def media_content(value: Any, folder: Path) -> Any:

@@ -4,6 +4,7 @@ import importlib
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -49,7 +50,7 @@ def lines_of(path: Path, *, whole: bool = False) -> Iterator[tuple[int, str]]:
         while piece := file.readline(_LONGEST_LINE):
             number += not goes_on
             if _NOT_UTF8.search(piece):
-                raise InputError(f"line {number} is not UTF-8; save the file as UTF-8")
+                raise InputError(f"line {number} is not UTF-8, or holds a NUL character; save the file as UTF-8")
             if (whole or not goes_on) and not piece.isspace():
                 yield number, piece
             goes_on = not piece.endswith("\n")
@@ -90,6 +91,16 @@ def read_config(path: Path | None) -> dict[str, Any]:
 def special_token(model: Path | None, name: str) -> int | None:
     configs = (read_config(find_beside(model, file)) for file in ("generation_config.json", "config.json"))
     return next((config[name] for config in configs if isinstance(config.get(name), int)), None)
+
+
+@contextmanager
+def preprocessing(path: Path) -> Iterator[None]:
+    """Names the file of settings in any failure to follow them."""
+    try:
+        yield
+    except (InputError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        cause = error if isinstance(error, InputError) else f"cannot follow it ({type(error).__name__}: {error})"
+        raise InputError(f"{path}: {cause}; run your own preprocessing, and give --data .npz files") from error
 
 
 def library(module: str, extra: str) -> ModuleType:

@@ -188,8 +188,10 @@ def _is_feeds(value: Any) -> bool:
 
 
 def _unwrapped(rows: Iterator[Any]) -> Iterator[Any]:
-    """The list in a file that is one object, such as {"version": 1, "data": [...]}."""
+    """The records of a file that is one list, or one object such as {"version": 1, "data": [...]}."""
     head = list(islice(rows, 2))
+    if len(head) == 1 and isinstance(head[0], list) and not turns_of(head[0]) and dict in map(type, head[0]):
+        return iter(head[0])
     if len(head) == 1 and isinstance(head[0], dict):
         lists = [value for value in head[0].values() if isinstance(value, list) and value]
         if len(lists) == 1 and not turns_of(lists[0]) and not USUAL_NAMES & head[0].keys():

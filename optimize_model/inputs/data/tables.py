@@ -4,13 +4,16 @@ import csv
 import glob
 import json
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import InputError
+from ...storage.parsing import reading
 from .files import library, lines_of
 
 _LONGEST_ROW = 1 << 24  # bytes
@@ -24,8 +27,7 @@ _CONFIG = {
 }
 # Nothing is sniffed: the sniffer skips rows, or takes a file for one column, without a word.
 _CSV = f"""read_csv($path, auto_detect=false, header=false, columns=$columns, delim=$delimiter, skip=$skip,
-    quote=$quote, escape=$quote, null_padding=true, parallel=false, max_line_size={_LONGEST_ROW},
-    buffer_size={_LONGEST_ROW})"""
+    quote=$quote, escape=$quote, hive_partitioning=false, max_line_size={_LONGEST_ROW}, buffer_size={_LONGEST_ROW})"""
 
 
 class _Header(NamedTuple):
@@ -46,12 +48,14 @@ def rows_of(file: Path, usual_names: Collection[str]) -> Iterator[Any]:
                     names = [column[0] for column in cursor.description]
                     yield from (dict(zip(names, row)) for row in _fetched(cursor))
                 case ".csv" | ".tsv":
-                    yield from _delimited(database, file, path, usual_names)
+                    header = _header(file, usual_names)
+                    with _with_plain_line_ends(file) as copy:
+                        yield from _delimited(database, copy, header)
                 case suffix:
                     layout = "auto" if suffix == ".json" else "unstructured"
                     query = f"select json from read_json_objects($path, format='{layout}', hive_partitioning=false)"
                     yield from (json.loads(text) for (text,) in _fetched(database.execute(query, path)))
-    except (duckdb.Error, ValueError, RecursionError) as error:
+    except (duckdb.Error, csv.Error, ValueError, RecursionError) as error:
         raise InputError(f"{file}: {_cause(error)}") from error
 
 
@@ -65,14 +69,30 @@ def _cause(error: Exception) -> str:
     lines = str(error).partition("Possible")[0].splitlines()
     text = " ".join([*lines[:1], *[line for line in lines[1:] if line.strip()][-1:]])
     text = re.sub(r'^(.*Error: )| in file ".*?",', "", text)
-    return f"cannot read it ({text.strip()[:200]}); mend it, and save it as UTF-8"
+    return f"cannot read it ({text.strip()[:200]}); mend it there"
 
 
-def _delimited(database: Any, file: Path, path: dict[str, str], usual: Collection[str]) -> Iterator[dict[str, Any]]:
-    if (header := _header(file, usual)) is None:
+@contextmanager
+def _with_plain_line_ends(file: Path) -> Iterator[Path]:
+    """The library refuses mixed line ends and lines of spaces, unless it may also drop cells in silence."""
+    with tempfile.TemporaryDirectory() as folder, reading(repr(str(file))):
+        copy = Path(folder, "table.csv")
+        with file.open(encoding="latin-1") as source, copy.open("w", encoding="latin-1", newline="") as lines:
+            lines.writelines(line if line.strip(" \t\n") else "\n" for line in source)
+        yield copy
+
+
+def _delimited(database: Any, file: Path, header: _Header | None) -> Iterator[dict[str, Any]]:
+    if header is None:
         return
     columns = {f"c{place}": "varchar" for place in range(len(header.names))}
-    options = path | {"columns": columns, "delimiter": header.delimiter, "skip": header.line, "quote": '"'}
+    options = {
+        "path": glob.escape(str(file)),
+        "columns": columns,
+        "delimiter": header.delimiter,
+        "skip": header.line,
+        "quote": '"',
+    }
     if header.delimiter == "\t":  # Spreadsheets quote these files, and corpora hold quotes as plain characters.
         try:
             database.execute(f"select count(c0) from {_CSV}", options).fetchall()
@@ -85,8 +105,8 @@ def _delimited(database: Any, file: Path, path: dict[str, str], usual: Collectio
 
 def _header(file: Path, usual: Collection[str]) -> _Header | None:
     """The first line that has a usual name, or else that is as wide as most. What is above it is a title."""
-    head = [(number, line) for number, line in islice(lines_of(file), _HEAD_LINES)]
-    delimiters = "\t" if file.suffix.lower() == ".tsv" else ",;\t|"
+    head = list(islice(lines_of(file), _HEAD_LINES))
+    delimiters = "\t,;" if file.suffix.lower() == ".tsv" else ",;\t|"
     if head and (stated := re.fullmatch(r'"?sep=(.?)"?[,;]*', head[0][1].strip(), re.IGNORECASE)):
         delimiters, head = stated[1] or "\t", head[1:]
     readings = [

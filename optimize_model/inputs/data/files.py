@@ -1,13 +1,11 @@
 """Finds the data files, and the configuration files beside a model."""
 
 import importlib
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from ...errors import InputError
 from ...storage.parsing import reading
@@ -54,43 +52,6 @@ def lines_of(path: Path, *, whole: bool = False) -> Iterator[tuple[int, str]]:
             if (whole or not goes_on) and not piece.isspace():
                 yield number, piece
             goes_on = not piece.endswith("\n")
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: the text is not UTF-8; save the file as UTF-8") from error
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it: {error.strerror}") from error
-
-
-def find_beside(model: Path | None, *names: str) -> Path | None:
-    """Published models often lie in a folder `onnx`, one level below their tokenizer."""
-    folders = (model.parent, model.absolute().parent.parent) if model else ()
-    return next((folder / name for folder in folders for name in names if (folder / name).is_file()), None)
-
-
-def require_beside(model: Path | None, *names: str) -> Path:
-    if (found := find_beside(model, *names)) is None:
-        raise InputError(f"this --data needs {names[0]} beside the model's file; copy it there, or give .npz files")
-    return found
-
-
-def read_config(path: Path | None) -> dict[str, Any]:
-    try:
-        config = json.loads(read_text(path)) if path else {}
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}); download it again") from error
-    if not isinstance(config, dict):
-        raise InputError(f"{path}: not a JSON object; download it again")
-    return config
-
-
-def special_token(model: Path | None, name: str) -> int | None:
-    configs = (read_config(find_beside(model, file)) for file in ("generation_config.json", "config.json"))
-    return next((config[name] for config in configs if isinstance(config.get(name), int)), None)
 
 
 @contextmanager

@@ -96,6 +96,8 @@ class Reader:
             flags = main.make_context("optimize-model", list(arguments)).params
         except click.exceptions.Exit:  # --help and the like have done their work
             return
+        if arguments[0] == "compare":
+            return
         disabled = {name for names in flags["disable"] for name in names.split(",")}
         assert disabled <= set(optional_names()), f"--disable does not take all of {disabled}"
         paths = {name: value for name, value in flags.items() if isinstance(value, Path)}

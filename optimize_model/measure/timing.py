@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx
 
@@ -85,7 +84,8 @@ class Timing:
         return []
 
 
-class Loaded(NamedTuple):
+@dataclass(frozen=True)
+class Loaded:
     session: Session
     feeds: Feeds
 
@@ -163,7 +163,7 @@ def benchmark(
         progress(f"round {len(times)}")
     progress("profiling")
     with _explaining_obstacles():
-        shares = [_shares(session.profile(feeds)) for session, feeds in (first, second)]
+        shares = [_shares(side.session.profile(side.feeds)) for side in (first, second)]
     assert stopwatch.sample is not None
     label = stopwatch.sample.label + _padding_in(stopwatch.sample.feeds, stopwatch.signature)
     return _summed_up(times, label, stopwatch.threads, shares)

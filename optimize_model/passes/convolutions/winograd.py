@@ -3,10 +3,14 @@
 Each 6x6 tile of each channel is evaluated at 36 points, the channels are mixed by one product for each point, and 4x4
 outputs are interpolated from the results. The weights are evaluated in the graph, where the runtime folds that at
 load, so the file does not grow. Small images take tiles of 2x2, whose weights are smaller, and large ones 6x4.
+
+The transforms are over twice as large as the image. So the largest layers work on one band of rows after another, and
+the model's peak memory stays near the original's at any size.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -15,7 +19,7 @@ import onnx_ir as ir
 
 from ...graph import facts
 from ...graph.builder import Builder
-from ...graph.dims import exact_quotient
+from ...graph.dims import Dim, exact_quotient
 from ...graph.nodes import attribute, need, operands, optional, producer
 from ...graph.rule import Replacement, RuleSet
 from .conv_pads import conv_pads
@@ -76,7 +80,9 @@ _NODES_COST = 1e7
 _OVERLAP_COST = 500  # of a ConvTranspose and its box filter, for each pixel of each channel
 _MIN_CHANNELS = 64
 _MIN_GAIN = 1.3  # less is lost again to the runtime's blocked layout and its fused activations
-_MOST_WORKSPACE = 1 << 23  # elements of the larger image at the usual size; each transform is 2.25 times that
+_BAND = 1 << 21  # elements of the larger image at the usual size; each transform is 2.25 times that
+_MOST_BANDS, _LEAST_ROWS = 8, 32
+_MOST_UNBANDED = 1 << 23
 
 
 @rules.on("Conv")
@@ -89,7 +95,6 @@ def winograd(g: Builder, node: ir.Node) -> Replacement | None:
     best = min([_USUAL, _SMALL, *[_TALL] * is_large], key=lambda tile: _cost(tile, outputs, inputs, height, width))
     direct = KERNEL**2 * inputs * outputs * height * width
     need(direct >= _MIN_GAIN * _cost(best, outputs, inputs, height, width), "the direct form is about as fast")
-    need(height * width * max(inputs, outputs) <= _MOST_WORKSPACE, "the transforms would take too much memory")
     return _convolved(g, node, operands(node)[0], best)
 
 
@@ -132,7 +137,35 @@ def _cost(tile: _Tile, outputs: int, inputs: int, height: int, width: int) -> fl
 
 
 def _convolved(g: Builder, node: ir.Node, image: ir.Value, tile: _Tile) -> ir.Value:
-    (batch, inputs, *sides), (_, outputs, height, width) = facts.shape(image), facts.shape(node.outputs[0])
+    outputs, inputs, *sides = _usual_sizes(g, node)
+    elements, (_, _, height, _) = math.prod(sides) * max(inputs, outputs), facts.shape(image)
+    keeps_height = conv_pads(node, [KERNEL - 1] * 2)[::2] == [1, 1]
+    bands = min(-(-elements // _BAND), _MOST_BANDS, -(-sides[0] // _LEAST_ROWS)) if keeps_height else 1
+    need(elements <= bands * _MOST_UNBANDED, "the transforms would take too much memory")
+    if bands == 1:
+        result = _rows(g, node, image, tile, 0, facts.shape(node.outputs[0])[2])
+    else:
+        g.sizes.learn_positive(height)
+        cuts = [0, *(1 + g.sizes.floor_divide(band * (height - 1), bands) for band in range(1, bands)), height]
+        result = g.Concat(*(_band(g, node, image, tile, *rows) for rows in itertools.pairwise(cuts)), axis=2)
+    if exact_quotient(width := facts.shape(node.outputs[0])[3], tile.size[1]) is None:
+        result = g.slice(result, 3, 0, width)
+    bias = optional(node, 2)
+    return g.add_bias(result, None if bias is None else g.reshape(bias, [outputs, 1, 1]))
+
+
+def _band(g: Builder, node: ir.Node, image: ir.Value, tile: _Tile, start: Dim, end: Dim) -> ir.Value:
+    """The result for these rows of the image. It reads one more row on each side, so it never reads none."""
+    above, scale = int(start != 0), tile.size[0] // tile.steps[0]
+    g.sizes.learn_at_most(scale * start, scale * end)
+    rows = g.slice(image, 2, start - above, end + 1)
+    g.sizes.learn_positive(facts.shape(rows)[2])
+    return _rows(g, node, rows, tile, scale * above, scale * (above + end - start))
+
+
+def _rows(g: Builder, node: ir.Node, image: ir.Value, tile: _Tile, start: Dim, end: Dim) -> ir.Value:
+    """Those rows of the convolved image, each as wide as its tiles."""
+    (batch, inputs, *sides), outputs = facts.shape(image), facts.shape(node.outputs[0])[1]
     evaluation, of_weight, interpolation = tile.flattened()
     top, left, bottom, right = conv_pads(node, [KERNEL - 1] * 2)
     tiles = g.Conv(
@@ -151,14 +184,10 @@ def _convolved(g: Builder, node: ir.Node, image: ir.Value, tile: _Tile) -> ir.Va
     # A Transpose puts each row in order, and a Gather the rows. DepthToSpace would do both at half the speed.
     down, across = tile.size
     whole_rows = g.transpose(g.reshape(pixels, [batch * down, across, outputs * rows * columns]), [0, 2, 1])
-    y, channel = g.range(0, height), g.Unsqueeze(g.range(0, outputs), [1])
+    y, channel = g.range(start, end), g.Unsqueeze(g.range(0, outputs), [1])
     in_channel = g.Add(g.Mul(g.Mod(y, g.constant(down)), g.size_scalar(outputs * rows)), g.Div(y, g.constant(down)))
     order = g.Add(g.Mul(channel, g.size_scalar(rows)), in_channel)
-    result = g.Gather(g.reshape(whole_rows, [batch, down * outputs * rows, columns * across]), order, axis=1)
-    if exact_quotient(width, across) is None:
-        result = g.slice(result, 3, 0, width)
-    bias = optional(node, 2)
-    return g.add_bias(result, None if bias is None else g.reshape(bias, [outputs, 1, 1]))
+    return g.Gather(g.reshape(whole_rows, [batch, down * outputs * rows, columns * across]), order, axis=1)
 
 
 def _evaluated(g: Builder, weight: ir.Value, transform: np.ndarray) -> ir.Value:

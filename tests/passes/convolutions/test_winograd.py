@@ -4,6 +4,7 @@ import pytest
 from harness import model_of, optimized, rewritten
 
 from optimize_model.graph.dims import Atom, estimate
+from optimize_model.passes.convolutions import winograd
 
 SIZES = (
     {"B": 1, "H": 3, "W": 3},
@@ -87,6 +88,23 @@ def test_a_later_resize_is_no_decision():
 def test_repeated_pixels_need_fewer_points():
     result = optimized(enlarged(), sizes=[{"B": 1, "H": 1, "W": 1}, *SIZES])
     assert points(result) == 25 and "Resize" not in result.ops
+
+
+@pytest.mark.parametrize(
+    "model",
+    [block(dims="B,4,H,200", w=(320, 128, 3, 3), stem=128), enlarged(dims="B,4,H,200")],
+    ids=["plain", "enlarged"],
+)
+def test_a_large_layer_works_in_bands_at_any_height(model, monkeypatch):
+    monkeypatch.setattr(winograd, "_BAND", 1 << 18)
+    monkeypatch.setattr(winograd, "_LEAST_ROWS", 11)
+    result = optimized(model, sizes=[{"B": batch, "H": height} for batch, height in ((1, 1), (2, 2), (1, 3), (2, 14))])
+    assert result.ops["MatMul"] >= 6
+
+
+def test_a_layer_that_changes_the_height_is_one_band():
+    result = rewritten(block("pads=[0,1,0,1]", dims="1,4,130,128", w=(256, 256, 3, 3)))
+    assert result.ops["MatMul"] == 2 < rewritten(block(dims="1,4,130,128", w=(256, 256, 3, 3))).ops["MatMul"]
 
 
 @pytest.mark.parametrize(

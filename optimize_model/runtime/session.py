@@ -17,10 +17,10 @@ import onnx.parser
 import onnx_ir as ir
 
 from ..errors import InputError
-from ..storage import load_model, stage, stored_size
+from ..storage import by_reference, load_model, stage, stored_size
 from ..targets import CPU, Target
 from ..targets.operators.expansion import KernelLimit
-from ..targets.releases import Version
+from ..targets.releases import OLDEST, Version
 from .expansion import expand
 from .feeds import Feeds, Sample
 from .process import Process, Refused, RuntimeMissing, process
@@ -35,6 +35,8 @@ RUN_LIMIT_SECONDS = 300.0
 LOAD_LIMIT_SECONDS = 30.0
 """Loading is stopped after this long, and `_LOAD_SECONDS_PER_BYTE` more for the weights."""
 _LOAD_SECONDS_PER_BYTE = 0.2e-6
+MAPPED_FROM_BYTES = 1 << 28
+_MAPS_FOR_BYTES = Version(1, 23)  # is told where the external data of a model in memory lies
 _keys = itertools.count()
 
 
@@ -104,7 +106,10 @@ class Session:
         limit = LOAD_LIMIT_SECONDS + _LOAD_SECONDS_PER_BYTE * (
             len(source) if isinstance(source, bytes) else stored_size(source)
         )
-        return self._process.request("load", self._key, source, self._settings, limit=limit)
+        settings = self._settings
+        if isinstance(source, str) and (lean := _without_weights(path := Path(source).resolve())):
+            source, settings = lean, settings | {"weights_in": str(path.parent)}
+        return self._process.request("load", self._key, source, settings, limit=limit)
 
     def _request(self, method: str, *arguments: Any) -> Any:
         if not self._process.is_alive:  # an earlier run crashed or hung
@@ -166,6 +171,13 @@ class Session:
                 yield sample, type(refusal)(*refusal.args)
             else:
                 yield sample, previous
+
+
+def _without_weights(path: Path) -> bytes | None:
+    """The runtime holds embedded weights twice while it loads them, but maps external ones."""
+    if path.stat().st_size < MAPPED_FROM_BYTES or (installed_version() or OLDEST) < _MAPS_FOR_BYTES:
+        return None
+    return by_reference(path)
 
 
 @functools.cache

@@ -60,6 +60,8 @@ class Server:
             options.execution_order = self._ort.ExecutionOrder.PRIORITY_BASED
         if settings.get("on_gpu"):
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if folder := settings.get("weights_in"):
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         if folder := settings.get("profile_in"):
             options.enable_profiling, options.profile_file_prefix = True, os.path.join(folder, "profile")
         return options

@@ -13,7 +13,7 @@ from .files import (
 )
 from .loading import load_model
 from .names import UniqueNames
-from .parsing import side_files, stored_size
+from .parsing import by_reference, side_files, stored_size
 from .staging import Staged, stage, stored_weights
 from .traversal import subgraphs
 from .weights import fingerprint, release
@@ -21,6 +21,7 @@ from .weights import fingerprint, release
 __all__ = [
     "Staged",
     "UniqueNames",
+    "by_reference",
     "check_writable",
     "copy_atomically",
     "drop_contradicted_records",

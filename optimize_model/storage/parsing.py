@@ -76,6 +76,21 @@ def parse(path: Path) -> Skeleton:
         raise InputError(f"the file is {state}; download or export it again") from error
 
 
+def by_reference(path: Path) -> bytes | None:
+    """The model, with its weights as external data that lie in its own file. None if that will not do."""
+    skeleton = parse(path)
+    if any(external_entries(skeleton.proto)):
+        return None
+    for tensor in skeleton.proto.graph.initializer:
+        if span := skeleton.locate(tensor.raw_data):
+            tensor.ClearField("raw_data")
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in (("location", path.name), ("offset", span[0]), ("length", span[1] - span[0])):
+                tensor.external_data.add(key=key, value=str(value))
+    serialized = skeleton.proto.SerializeToString()
+    return None if skeleton.marker in serialized else serialized
+
+
 def side_files(path: str | os.PathLike[str]) -> list[Path]:
     """The external-data files that a model names, present or not."""
     path = Path(path)

@@ -4,6 +4,8 @@ import os
 import signal
 import time
 
+import numpy as np
+import onnx
 import pytest
 from command import small, start
 from harness import feeds_for, model_of
@@ -13,6 +15,7 @@ from optimize_model import optimize
 from optimize_model.runtime import session as runtime
 from optimize_model.runtime.process import OutOfMemory, Process, Refused, process
 from optimize_model.runtime.session import Session
+from optimize_model.storage import by_reference
 
 
 def hanging():
@@ -64,3 +67,14 @@ def test_a_failed_allocation_is_told_from_other_errors():
     model = model_of("g (int64[1] n) => (float[?] y) { y = ConstantOfShape(n) }")
     with pytest.raises(OutOfMemory):
         Session(model).run({"n": feeds_for(model, {})["n"] * 0 + 2**50})
+
+
+def test_a_large_file_is_loaded_by_reference_also_through_links(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "MAPPED_FROM_BYTES", 0)
+    onnx.save(model := small(), blob := tmp_path / "blob")
+    (tmp_path / "snapshot").mkdir()
+    (tmp_path / "copy").hardlink_to(blob)
+    (link := tmp_path / "snapshot/model.onnx").symlink_to(blob)
+    feeds = {"x": np.ones((2, 32), np.float32)}
+    assert len(by_reference(blob)) < blob.stat().st_size / 4
+    np.testing.assert_array_equal(Session(link).run(feeds)["y"], Session(model).run(feeds)["y"])

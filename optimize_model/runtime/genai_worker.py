@@ -17,6 +17,8 @@ _OWN_STEPS = 8
 def generate(folder: str, on_cpu: bool, unused_token: int, conversations: list[dict[str, Any]]) -> dict[str, Any]:
     import onnxruntime_genai as og
 
+    on_cpu = on_cpu or not og.is_cuda_available()
+
     def load() -> Any:
         config = og.Config(folder)
         # No text may end early, and no real token may look like padding.
@@ -43,7 +45,7 @@ def generate(folder: str, on_cpu: bool, unused_token: int, conversations: list[d
         finally:
             path.write_bytes(written)
     logits = [step for conversation in conversations for step in _converse(og, model, **conversation)]
-    return {"logits": logits, "tokenizer": tokenizer, "version": og.__version__}
+    return {"logits": logits, "tokenizer": tokenizer, "version": og.__version__, "on_cpu": on_cpu}
 
 
 def _started(og: Any, model: Any, params: Any, prompt: Any, inputs: dict[str, Any]) -> Any:

@@ -180,13 +180,9 @@ class GenAIFolder(Deliverable):
 
     def _verify(self, builds: Mapping[str, Build], content: config.Json, result: Result) -> None:
         decoder, encoder = builds[config.DECODER], builds.get(config.ENCODER)
+        reference = decoder.original.reference(comparison(decoder.config))
         verdict, doubts = under_genai.check(
-            self._unfinished,
-            content,
-            decoder.original.part,
-            encoder and encoder.original.part.path,
-            comparison(decoder.config),
-            decoder.original.target,
+            self._unfinished, content, reference, encoder and encoder.original.part.path
         )
         result.coded_notes += [warning("genai-tokenizer", text) for text in doubts]
         self._conclude(verdict, result)

@@ -15,16 +15,15 @@ from typing import Any
 import numpy as np
 
 from ...inputs import conversations
+from ...inputs.sampling import Run
 from ...models.decoders import LONGEST_RUN, Ports, ports_of
-from ...models.export import Part
 from ...runtime import genai_worker
 from ...runtime.feeds import Feeds, Sample
-from ...runtime.process import Refused, RuntimeMissing
+from ...runtime.process import Refused, RuntimeMissing, free_dropped_sessions
 from ...runtime.session import RUN_LIMIT_SECONDS, Session, has_gpu
-from ...targets import Target
 from . import generation
 from .reference import Reference
-from .result import Comparison, Verification
+from .result import Verification
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _MEL_DEVIATION = 0.5
@@ -35,26 +34,25 @@ def is_installed() -> bool:
 
 
 def check(
-    folder: Path, content: dict[str, Any], decoder: Part, encoder: Path | None, comparison: Comparison, target: Target
+    folder: Path, content: dict[str, Any], reference: Reference, encoder: Path | None
 ) -> tuple[Verification, list[str]]:
-    """`content` is that of genai_config.json. `decoder` and `encoder` are the originals. Returns warnings too."""
+    """`content` is that of genai_config.json, and `encoder` is the original one. Returns warnings too."""
     if not is_installed():
-        return Verification("skipped", "onnxruntime-genai is not installed; install optimize-model[genai]"), []
-    signature, config = decoder.signature, content["model"]
-    ports = ports_of(signature)
-    on_cpu = target.on_gpu and not has_gpu()
+        extra = "genai-cuda" if reference.target.on_gpu else "genai"
+        return Verification("skipped", f"onnxruntime-genai is not installed; install optimize-model[{extra}]"), []
+    config, ports, target = content["model"], ports_of(reference.signature), reference.target
+    room = config["context_length"] - 1  # One token is left for the search, which stops at the context's end.
+    runs, features, cross = list(reference.runs), Feeds(), None
     try:
-        features: Feeds = {}
-        cross = None
         if encoder:
             written = Session(folder / config["encoder"]["filename"], target)
             # A lossy encoder had its own check, and what it makes of noise says nothing about speech.
-            judge = Session(encoder) if comparison.tolerance is None else written
+            judge = Session(encoder) if reference.comparison.tolerance is None else written
             features, cross = _encoded(judge, ports, config["encoder"]["outputs"])
             features = written.cast(features)
             del written, judge
-        # One token is left for the search, which stops at the context's end.
-        runs = conversations.record(Session(decoder.source), signature, config["context_length"] - 1, cross=cross)
+        if encoder or not runs or _longest(ports, runs) > room:
+            runs = conversations.record(Session(reference.original), reference.signature, room, cross=cross)
     except (Refused, RuntimeMissing) as obstacle:
         return Verification("skipped", f"the original does not generate: {obstacle}"), []
     samples = [sample for sample, _ in runs]
@@ -67,17 +65,22 @@ def check(
         runs += [
             (replace(sample, label="a run of guesses, one token"), want) for sample, want in runs[: 1 + len(steps)]
         ]
-    answer = _ask(os.path.abspath(folder), on_cpu, unused, scripts)
+    free_dropped_sessions()
+    answer = _ask(os.path.abspath(folder), not (target.on_gpu and has_gpu()), unused, scripts)
     if "error" in answer:
         return Verification("failed", " ".join(answer["error"].split())[:300]), []
-    tally = Reference(decoder.source, signature, comparison, target).tally()
-    where = f"onnxruntime-genai {answer['version']} on {'CUDA' if target.on_gpu and not on_cpu else 'the CPU'}"
+    where = f"onnxruntime-genai {answer['version']} on {'the CPU' if answer['on_cpu'] else 'CUDA'}"
     warnings = []
     if missing := [name for name in TOKENIZER_FILES if not (folder / name).exists()]:
         warnings.append(f"the export has no {missing[0]}, so GenAI's Tokenizer will not load; pass token ids")
     elif answer["tokenizer"]:
         warnings.append(f"GenAI's Tokenizer does not load ({answer['tokenizer'][:200]}); pass it token ids")
-    return generation.judge(runs, answer["logits"], tally, where), warnings
+    return generation.judge(runs, answer["logits"], reference.tally(), where), warnings
+
+
+def _longest(ports: Ports, runs: list[Run]) -> int:
+    texts = conversations.split(sample for sample, _ in runs)
+    return max(sum(sample.feeds[ports.ids].shape[1] for sample in text) for text in texts)
 
 
 def _encoded(session: Session, ports: Ports, names: dict[str, str]) -> tuple[Feeds, Feeds]:

@@ -4,34 +4,46 @@ import json
 import shutil
 import subprocess
 import sys
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-MODEL_ID, THREADS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2
-OURS, BUILDER, LLAMA_CPP = "optimize-model", "GenAI builder", "llama.cpp"
+THREADS = 2
+OURS, BUILDER, LLAMA_CPP, OPENVINO = "optimize-model", "GenAI builder", "llama.cpp", "OpenVINO GenAI"
+_PAUSE_SECONDS = 0.05  # a runtime's threads spin for a while after its last run
+# Or importing it sends a usage event to Intel.
+_WITHOUT_TELEMETRY = "import sys; sys.modules['openvino_telemetry'] = None"
 
 
-class Text(Protocol):
+class Text(ABC):
     """One sequence with its KV cache."""
 
+    @abstractmethod
     def append(self, tokens: Sequence[int]) -> np.ndarray:
         """Returns the logits after the last token."""
 
+    @abstractmethod
     def rewind(self, length: int) -> None: ...
 
+    def speed(self, before: Sequence[int], pieces: Sequence[Sequence[int]]) -> float:
+        """Tokens a second, when the pieces follow `before`, with which the text begins."""
+        self.rewind(len(before))
+        time.sleep(_PAUSE_SECONDS)
+        start = time.perf_counter()
+        for piece in pieces:
+            self.append(piece)
+        return sum(map(len, pieces)) / (time.perf_counter() - start)
 
-class _GenAIText:
+
+class _GenAIText(Text):
     def __init__(self, folder: Path, capacity: int, threads: int) -> None:
-        import onnxruntime_genai as og
-
-        params = og.GeneratorParams(model := _genai_model(folder, threads))
-        params.set_search_options(max_length=capacity)
-        self._model, self._generator = model, og.Generator(model, params)
+        self._model, self._generator = genai_model(folder, threads), genai_generator(folder, capacity, threads)
 
     def append(self, tokens: Sequence[int]) -> np.ndarray:
         self._generator.append_tokens(np.array(tokens, np.int32))
@@ -42,7 +54,7 @@ class _GenAIText:
 
 
 @lru_cache(maxsize=1)
-def _genai_model(folder: Path, threads: int) -> Any:
+def genai_model(folder: Path, threads: int) -> Any:
     import onnxruntime_genai as og
 
     og.disable_telemetry_events()
@@ -51,7 +63,58 @@ def _genai_model(folder: Path, threads: int) -> Any:
     return og.Model(config)
 
 
-class _LlamaCppText:
+def genai_generator(folder: Path, capacity: int, threads: int, *, speculates: bool = False) -> Any:
+    import onnxruntime_genai as og
+
+    params = og.GeneratorParams(model := genai_model(folder, threads))
+    params.set_search_options(max_length=capacity, do_sample=False)
+    if not speculates:
+        params.set_speculative_options(ngram_size=0)
+    return og.Generator(model, params)
+
+
+class _OpenVinoText(Text):
+    """Its pipeline gives no logits, so those come from a plain request on the same model."""
+
+    def __init__(self, folder: Path, capacity: int, threads: int) -> None:
+        exec(_WITHOUT_TELEMETRY)
+        import openvino
+
+        self._folder, self._settings, self._length = folder, {"INFERENCE_NUM_THREADS": threads}, 0
+        model = openvino.Core().compile_model(folder / "openvino_model.xml", "CPU", self._settings)
+        self._request, self._pipeline = model.create_infer_request(), None
+
+    def append(self, tokens: Sequence[int]) -> np.ndarray:
+        start, self._length = self._length, self._length + len(tokens)
+        feeds = {
+            "input_ids": np.array([tokens]),
+            "attention_mask": np.ones((1, self._length), np.int64),
+            "position_ids": np.arange(start, self._length)[None],
+            "beam_idx": np.zeros(1, np.int32),
+        }
+        return self._request.infer(feeds)["logits"][0, -1].copy()
+
+    def rewind(self, length: int) -> None:
+        raise NotImplementedError("its pipeline reads the whole text again")
+
+    def speed(self, before: Sequence[int], pieces: Sequence[Sequence[int]]) -> float:
+        """By the pipeline's own clock. Its steps follow the tokens that it chooses."""
+        import openvino
+        import openvino_genai
+
+        if self._pipeline is None:
+            scheduler = openvino_genai.SchedulerConfig()
+            scheduler.enable_prefix_caching = bool(before)  # which would skip a prompt that is being timed
+            self._pipeline = openvino_genai.LLMPipeline(
+                self._folder, "CPU", scheduler_config=scheduler, **self._settings
+            )
+        prompt = openvino.Tensor(np.array([before or pieces[0]], np.int64))
+        time.sleep(_PAUSE_SECONDS)
+        times = self._pipeline.generate(prompt, max_new_tokens=len(pieces) + bool(before), ignore_eos=True).perf_metrics
+        return 1000 / times.get_tpot().mean if before else 1000 * len(pieces[0]) / times.get_ttft().mean
+
+
+class _LlamaCppText(Text):
     def __init__(self, folder: Path, capacity: int, threads: int) -> None:
         from llama_cpp import Llama
 
@@ -90,37 +153,45 @@ class Contender:
         return folder
 
     def open(self, folder: Path, capacity: int, threads: int = THREADS) -> Text:
-        return (_LlamaCppText if self.tool == LLAMA_CPP else _GenAIText)(folder, capacity, threads)
+        return {LLAMA_CPP: _LlamaCppText, OPENVINO: _OpenVinoText}.get(self.tool, _GenAIText)(folder, capacity, threads)
 
 
-def _run(*arguments: object) -> None:
-    done = subprocess.run([sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True)
+def _run(module: str, *arguments: object) -> None:
+    program = f"{_WITHOUT_TELEMETRY}; import runpy; runpy.run_module({module!r}, run_name='__main__', alter_sys=True)"
+    done = subprocess.run([sys.executable, "-c", program, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"error: {arguments[0]} failed: {done.stderr.strip()[-400:]}")
+        sys.exit(f"error: {module} failed: {done.stderr.strip()[-400:]}")
 
 
-def _checkpoint() -> Path:
+def _checkpoint(model_id: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(MODEL_ID, allow_patterns=["config.json", "tokenizer*", "model.safetensors"]))
+    return Path(snapshot_download(model_id, allow_patterns=["config.json", "tokenizer*", "model.safetensors"]))
 
 
-def _ours(export: Path, calibration: Path, flags: str, folder: Path) -> None:
-    data = [calibration] if flags.endswith("--data") else []
-    _run("optimize_model", export, folder, "--genai", *([] if flags == "float32" else flags.split()), *data)
+def _ours(export: Path, flags: str, folder: Path) -> None:
+    timing = ["--threads", THREADS] if flags == "--fastest" else []
+    _run("optimize_model", export, folder, "--genai", *([] if flags == "float32" else flags.split()), *timing)
 
 
-def _builder(setting: str, folder: Path) -> None:
+def _builder(model_id: str, setting: str, folder: Path) -> None:
     precision, _, algorithm = setting.partition(" ")
     extra = ["--extra_options", f"algo_config={algorithm}"] if algorithm else []
-    places = ["-i", _checkpoint(), "-o", folder, "-c", folder / "cache"]
+    places = ["-i", _checkpoint(model_id), "-o", folder, "-c", folder / "cache"]
     _run("onnxruntime_genai.models.builder", *places, "-p", precision, "-e", "cpu", *extra)
 
 
-def _llama_cpp(kind: str, folder: Path) -> None:
+def _openvino(model_id: str, precision: str, folder: Path) -> None:
+    # Its default groups of 128 do not divide SmolLM2's width.
+    form = ["--weight-format", precision, *(["--group-size", 64] if precision == "int4" else [])]
+    source = ["-m", _checkpoint(model_id), "--task", "text-generation-with-past"]
+    _run("optimum.commands.optimum_cli", "export", "openvino", *source, *form, folder)
+
+
+def _llama_cpp(model_id: str, kind: str, folder: Path) -> None:
     import llama_cpp
 
-    _write_gguf(_checkpoint(), floats := folder / "float32.gguf")
+    _write_gguf(_checkpoint(model_id), floats := folder / "float32.gguf")
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype, params.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), THREADS
     if llama_cpp.llama_model_quantize(bytes(floats), bytes(folder / "model.gguf"), params):
@@ -161,12 +232,13 @@ def _write_gguf(checkpoint: Path, path: Path) -> None:
     writer.close()
 
 
-def contenders(export: Path, calibration: Path) -> list[Contender]:
-    quantized = ("int8", "int8 --data", "int4 --data")
+def contenders(model_id: str, export: Path) -> list[Contender]:
+    """None of them is given data."""
     settings = {
-        OURS: (partial(_ours, export, calibration), ["float32", *(f"--quantize {flags}" for flags in quantized)]),
-        BUILDER: (_builder, ["int8", "int4", "int4 k_quant_mixed"]),
-        LLAMA_CPP: (_llama_cpp, ["Q8_0", "Q4_K_M", "Q4_0"]),
+        OURS: (partial(_ours, export), ["float32", "--fastest", "--quantize int8", "--quantize int4"]),
+        BUILDER: (partial(_builder, model_id), ["int8", "int4", "int4 k_quant_mixed"]),
+        LLAMA_CPP: (partial(_llama_cpp, model_id), ["Q8_0", "Q4_K_M", "Q4_0"]),
+        OPENVINO: (partial(_openvino, model_id), ["int8", "int4"]),
     }
     return [
         Contender(tool, setting, partial(write, setting))

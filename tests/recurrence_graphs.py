@@ -103,7 +103,7 @@ def changed(text, changes):
     return text
 
 
-def _layer(text, changes, state, batch="B", length="S", **trial):
+def _layer(text, changes, state, batch="B", length="S", tokens=None, **trial):
     constants = {
         "causal": np.tri(CHUNK, dtype=bool),
         "eye": np.eye(CHUNK, dtype=np.float32),
@@ -111,7 +111,8 @@ def _layer(text, changes, state, batch="B", length="S", **trial):
         "repeated_decay": -np.float32([0.1, 0.5, 0.2, 1])[:, None, None] * np.ones((VALUE, KEY), np.float32),
     }
     text = changed(text, changes)
-    inputs = f"float[{batch},{length},64] x, float[{batch},{length},4,6] z, float[{batch},4,{state}] past"
+    tokens = tokens or f"float[{batch},{length},64] x, float[{batch},{length},4,6] z"
+    inputs = f"{tokens}, float[{batch},4,{state}] past"
     return graph(inputs, text, **trial, **{name: data for name, data in constants.items() if name in text})
 
 

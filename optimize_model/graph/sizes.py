@@ -19,7 +19,7 @@ class Sizes:
         self._positive: set[Atom] = set()
         self._nonnegative: list[Dim] = []
         self._lessons = 0
-        self.learns_caps: bool = outer.learns_caps if outer else True  # not where a rewrite may lift them
+        self.learns_caps: bool = outer.learns_caps if outer else True  # that n <= 64; a rewrite may lift the cap
 
     @property
     def version(self) -> int:
@@ -112,6 +112,8 @@ class Sizes:
         for atom in reversed(atoms_of(zero)):
             factor, rest = divide(zero, atom.dim)
             solution = exact_quotient(-rest, factor) if isinstance(factor, int) else None
+            if atom.kind == "min" and not self.learns_caps:
+                continue
             if solution is None or (atom.kind == "input" and self._outer) or _depends_on(solution, atom):
                 continue
             if all(coefficient > 0 for coefficient in terms_of(solution).values()):

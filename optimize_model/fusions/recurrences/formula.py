@@ -32,7 +32,8 @@ class Operand:
 def _pad(_: ir.Node, x: np.ndarray, pads: np.ndarray, fill: Any = None, axes: Any = None) -> np.ndarray:
     widths = np.zeros((x.ndim, 2), int)
     widths[slice(None) if axes is None else axes] = pads.reshape(2, -1).T
-    return np.pad(x, widths, constant_values=0 if fill is None else fill.item())
+    x = x[tuple(slice(max(-before, 0), size + min(after, 0)) for (before, after), size in zip(widths, x.shape))]
+    return np.pad(x, np.maximum(widths, 0), constant_values=0 if fill is None else fill.item())
 
 
 def _cumsum(node: ir.Node, x: np.ndarray, axis: np.ndarray) -> np.ndarray:
@@ -127,9 +128,9 @@ class Formula:
         digest.update(repr([names[value] for value in self.region.results]).encode())
         return digest.digest()
 
-    def landmarks(self) -> tuple[int, int]:
-        """The length of a chunk (0 without chunks), and the largest number that a position or size is held against."""
-        periods, marks = [0], [0]
+    def landmarks(self) -> tuple[int, int, list[int]]:
+        """The length of a chunk (or 0), the largest number that a position or size meets, and those it may equal."""
+        periods, marks, equals = [0], [0], []
         for node in self.region.nodes:
             if op(node) in ("Concat", "Expand", "Reshape") or is_known_size(node):
                 continue  # these name widths
@@ -138,7 +139,8 @@ class Formula:
                 numbers = np.abs(data[np.abs(data) < _END]).tolist() if data.dtype.kind == "i" else []
                 marks += numbers if value in self.vectors else [*numbers, *data.shape]
                 periods += numbers if op(node) in ("Div", "Mod") else []
-        return max(periods), max(marks)
+                equals += numbers if op(node) == "Equal" else []
+        return max(periods), max(marks), equals
 
     def __call__(
         self, leaves: Sequence[np.ndarray], vectors: Sequence[np.ndarray], batch: int, length: int

@@ -49,12 +49,6 @@ def fuse_recurrence(g: Builder, node: ir.Node) -> Replacement | None:
     formula = Formula(region)
     found = identify(formula)
     length = formula.length or found.length or 1
-    if found.limit is not None:
-        # Other nodes may have been simplified for short inputs, and would be silently wrong for longer ones.
-        need(
-            g.sizes.minimum(length, found.limit) != length,
-            f"the graph around it relies on {found.limit} tokens at most",
-        )
     for reader in region.state.consumers() if region.state else ():
         need(
             reader in region.nodes or g.scope.is_ahead(reader), f"{describe(reader)} reads its state before its output"
@@ -67,8 +61,8 @@ def fuse_recurrence(g: Builder, node: ir.Node) -> Replacement | None:
     if found.limit is not None:
         g.program.note(
             "recurrence-any-length",
-            f"the export computes its recurrences for at most {found.limit} tokens at a time; fused, they take any "
-            "number. Longer inputs cannot be compared with the export",
+            f"the export computes its recurrences for at most {found.limit} tokens at a time; fused, they repeat "
+            "the one-token recurrence, and take any number",
         )
     return {old: g.cast(new, facts.dtype(old)) for old, new in replacement.items()}
 

@@ -13,7 +13,7 @@ from ...graph.nodes import Refusal, need
 from .formula import Formula, Operand
 from .reading import Probe, RecurrenceReading, find_reading
 
-_LONGEST = 4096  # tokens of a probe
+_LONGEST = 1024  # tokens of a probe
 _CHUNKS = 3  # a first, a last, and one between them
 _OTHER = "it computes neither the gated delta rule nor Mamba2's scan"
 
@@ -61,7 +61,7 @@ class _Examination:
         self.formula = formula
         self.random = np.random.default_rng(0)
         self.shapes: list[tuple[int, int, tuple[int, ...]]] = []
-        self.chunk, self.farthest = formula.landmarks()
+        self.chunk, self.farthest, self.singled_out = formula.landmarks()
 
     def run(self) -> Identified:
         reading, length = self._first_reading()
@@ -93,13 +93,13 @@ class _Examination:
     def _limit(self, reading: RecurrenceReading, shortest: int) -> int | None:
         """Compares whole chunks until the formula stops taking them, or has no number left to treat differently."""
         step = self.chunk or max(self.farthest, shortest + 1)
-        for length in (1, shortest + 1):
+        for length in sorted({1, shortest + 1, *(n for n in self.singled_out if 0 < n <= _LONGEST)}):
             self._need_same(reading, 1, length, may_fail=True)
         for length in range(-(-shortest // step) * step, _LONGEST + 1, step):
-            if length > step and self._stops_at(reading, length - step):
+            if self.chunk and length - step >= shortest and self._stops_at(reading, length - step):
                 return length - step
-            if not self._need_same(reading, 1, length, may_fail=not self.chunk):
-                return max(seen for _, seen, _ in self.shapes)
+            if not self._need_same(reading, 1, length, may_fail=not self.chunk and length > step):
+                return length - step
             if length >= _CHUNKS * step and length > self.farthest:
                 self._need_same(reading, 2, length - step // 2)
                 return None
@@ -107,8 +107,6 @@ class _Examination:
 
     def _stops_at(self, reading: RecurrenceReading, limit: int) -> bool:
         """Whether later tokens make it fail, or are never read: a loop was unrolled for the traced length."""
-        if all(seen < limit for _, seen, _ in self.shapes) or limit < self.shapes[0][1]:
-            return False
         probe = self._probe(1, limit + 1)
         for leaf in range(len(probe.leaves)):
             if leaf != reading.past:

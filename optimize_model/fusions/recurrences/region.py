@@ -135,6 +135,8 @@ def _ends_at(node: ir.Node) -> bool:
     if name in ("Gather", "Slice") and all(map(facts.is_constant, node.inputs[1:])) and not facts.is_fixed(data):
         axes = facts.sliced_axes(node) if name == "Slice" else [facts.axis_of(node, 0)]
         return all(isinstance(size := facts.shape(data)[axis], int) and size > 1 for axis in axes)
+    if name == "Cast":  # its rounding is kept
+        return facts.is_float(data) and facts.dtype(node.outputs[0]) in facts.HALF_TYPES
     if name == "Mul":
         return any((cast := producer(value, "Cast")) is not None and not _is_analytic(cast) for value in node.inputs)
     return name in ("Add", "Split", "Sub")

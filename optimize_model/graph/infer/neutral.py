@@ -34,12 +34,14 @@ def _neutral_attention(call: Call) -> Inferred:
 @infers("core.ShortConv")
 def short_convolution_shapes(call: Call) -> Inferred:
     """Input (B, C, S), weights (C, 1, K), bias and past; the output, and the last K - 1 inputs."""
+    require_tokens(call, call.shape()[0], call.shape()[2])
     return [call.shape(), (*call.shape()[:2], call.shape(1)[2] - 1)]
 
 
 def recurrence_shapes(call: Call, heads: int, key_heads: int, *, value_major: bool = False) -> Inferred:
     """Query, key and value, each (B, S, channels), then past, decay and rate; the output, and the last state."""
     key, value = call.shape(1), call.shape(2)
+    require_tokens(call, *value[:2])
     sizes = call.sizes.floor_divide(key[2], key_heads), call.sizes.floor_divide(value[2], heads)
     return [value, (value[0], heads, *(reversed(sizes) if value_major else sizes))]
 

@@ -26,6 +26,7 @@ from . import generation
 from .difference import MOST_NOISE, NOISE_MARGIN, TOLERANCES, Tally, is_finite
 from .influence import unaffected_rows
 from .interface import Interface, check_interface
+from .long_prompts import run_in_pieces
 from .positions import Layout, covered, read_layouts
 from .randomness import Random, mark_random
 from .resized import resized_runs
@@ -48,6 +49,7 @@ class Reference:
     obstacle: str = ""
     """Why there are no runs."""
     _interface: Interface | None = None
+    _too_long: Run | None = None
     _layouts: dict[str, Layout] = field(default_factory=dict)
     _unaffected: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
     _noise: dict[str, float] = field(default_factory=dict)
@@ -90,9 +92,8 @@ class Reference:
         interface = Interface(session.inputs, session.outputs)
         runs = generated + own
         unaffected = unaffected_rows(session, signature, runs, layouts)
-        return replace(
-            empty, runs=runs, obstacle=obstacle, _interface=interface, _layouts=layouts, _unaffected=unaffected
-        )
+        found = replace(empty, runs=runs, obstacle=obstacle, _interface=interface, _layouts=layouts)
+        return replace(found, _unaffected=unaffected, _too_long=run_in_pieces(session, signature) if runs else None)
 
     def _with_conversations(self, session: Session, own: Feeds) -> Self:
         self.progress("generating with the original")
@@ -279,6 +280,7 @@ class Reference:
                     (name for name in expected if is_finite(expected[name]) and not is_finite(actual[name])), None
                 ):
                     raise Mismatch(f"output {name!r} is not finite where the original is on {sample.label}")
+            remark = self._check_long_prompt(session, tally) if numbers and not self.comparison.calibrated else ""
             tally.finish()
         except Mismatch as mismatch:
             return Verification("failed", str(mismatch), samples, tally.largest, where, numbers_differ=comparing)
@@ -292,7 +294,19 @@ class Reference:
             inputs = "your" if self.comparison.calibrated else "generated"
             average = f"on {inputs} inputs, the worst output is off by {tally.worst_average()[0]:.1%} on average (RMS)"
             return Verification("passed", average, samples, tally.largest, where)
-        return Verification("unverified" if doubt else "passed", doubt, samples, tally.largest, where)
+        return Verification("unverified" if doubt else "passed", doubt or remark, samples, tally.largest, where)
+
+    def _check_long_prompt(self, session: Session, tally: Tally) -> str:
+        """Where its recurrences are left as they were, the result rejects the prompt as the original does."""
+        if self._too_long is None:
+            return ""
+        sample, expected = self._too_long
+        try:
+            actual = session.run(session.cast(sample.feeds))
+        except Refused:
+            return ""
+        self.compare(sample, expected, actual, tally)
+        return f"the result also took {sample.label}, and agreed with the original reading it in pieces"
 
     def compare(self, sample: Sample, expected: Outputs, actual: Outputs, tally: Tally) -> None:
         try:

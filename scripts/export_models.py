@@ -97,6 +97,31 @@ def export_unet(folder: Path) -> None:
     )
 
 
+def export_hybrid(folder: Path) -> None:
+    """Four of Qwen3.5-0.8B's layers, three of them recurrent, with random weights and a small vocabulary."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.exporters import OnnxConfig, OnnxExporter
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        "qwen3_5_text",
+        vocab_size=10_000,
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=4,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+    )
+    ids = torch.randint(3, 90, (3, 11))
+    mask = torch.ones_like(ids)
+    mask[0, :3] = 0
+    model, sample = AutoModelForCausalLM.from_config(config).eval(), {"input_ids": ids, "attention_mask": mask}
+    OnnxExporter().export_for_generation(model, sample, OnnxConfig(dynamic=True)).save_pretrained(folder)
+    config.save_pretrained(folder)
+
+
 def optimum(model_id: str, task: str) -> Callable[[Path], None]:
     return partial(export_with_optimum, model_id, task)
 
@@ -122,6 +147,7 @@ RECIPES: dict[str, dict[str, Callable[[Path], None]]] = {
         "bert-base-dynamo": partial(export_text_encoder, "google-bert/bert-base-uncased"),
         "vae": export_vae_decoder,
         "unet": export_unet,
+        "hybrid": export_hybrid,
     },
 }
 

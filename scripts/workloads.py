@@ -96,17 +96,20 @@ def first_pass(session: ort.InferenceSession, length: int) -> Feeds:
     return feeds
 
 
-def next_step(session: ort.InferenceSession, past: int, context: Feeds) -> Feeds:
-    """One more token. The cache is the model's own: on a random one, quantization error would mean nothing."""
-    outputs = session.run(None, accepted(session, first_pass(session, past) | context))
-    names = [spec.name.replace("present", "past_key_values") for spec in session.get_outputs()]
-    step = {
+def one_token(past: int) -> Feeds:
+    return {
         "input_ids": token_ids(1, 1),
         "attention_mask": np.ones((1, past + 1), np.int64),
         "position_ids": np.array([[past]], np.int64),
         "use_cache_branch": np.array([True]),
     }
-    return dict(zip(names, outputs)) | context | step
+
+
+def next_step(session: ort.InferenceSession, past: int, context: Feeds) -> Feeds:
+    """One more token. The cache is the model's own: on a random one, quantization error would mean nothing."""
+    outputs = session.run(None, accepted(session, first_pass(session, past) | context))
+    names = [spec.name.replace("present", "past_key_values") for spec in session.get_outputs()]
+    return dict(zip(names, outputs)) | context | one_token(past)
 
 
 def on_cpu(path: Path) -> ort.InferenceSession:
@@ -128,6 +131,20 @@ def token_after_encoder(past: int, source: Callable[[Path], Feeds], path: Path) 
     return next_step(on_cpu(path), past, context)
 
 
+def hybrid_prompt(length: int, path: Path) -> Feeds:
+    """transformers' exporter makes a recurrent layer's count of tokens an input."""
+    session = on_cpu(path)
+    counters = {spec.name: np.array(0) for spec in session.get_inputs() if not spec.shape}
+    return first_pass(session, length) | counters
+
+
+def hybrid_token_after(past: int, path: Path) -> Feeds:
+    prefill = on_cpu(path.with_name("prefill.onnx"))
+    outputs = prefill.run(None, accepted(prefill, hybrid_prompt(past, path.with_name("prefill.onnx"))))
+    names = ["input." + spec.name.removeprefix("output.") for spec in prefill.get_outputs()]
+    return dict(zip(names, outputs)) | one_token(past)
+
+
 MINILM = Model("minilm/model.onnx", "bert", 12, 384)
 MINILM_DYNAMO = Model("minilm-dynamo/model.onnx", "bert", 12, 384)
 RERANKER = Model("reranker/model.onnx", "bert", 12, 384)
@@ -135,6 +152,8 @@ BERT = Model("bert-base/model.onnx", "bert", 12, 768)
 BERT_DYNAMO = Model("bert-base-dynamo/model.onnx", "bert", 12, 768)
 DISTILGPT2 = Model("distilgpt2/model.onnx", "gpt2", 12, 768)
 SMOLLM2 = Model("smollm2/model.onnx", "gpt2", 9, 576)
+HYBRID_PREFILL = Model("hybrid/prefill.onnx", "gpt2", 8, 1024)
+HYBRID_STEP = Model("hybrid/decode.onnx", "gpt2", 8, 1024)
 BART_ENCODER = Model("bart-base/encoder_model.onnx", "bart", 12, 768)
 BART_DECODER = Model(f"bart-base/{MERGED_DECODER}", "bart", 12, 768)
 WHISPER_ENCODER = Model("whisper-tiny/encoder_model.onnx", "bart", 6, 384)
@@ -166,6 +185,8 @@ WORKLOADS = [
     Workload("SmolLM2, 256-token prompt", SMOLLM2, partial(prompt, 256), ("--last-token-logits",)),
     Workload("SmolLM2, one token after 512", SMOLLM2, partial(token_after, 512)),
     Workload("SmolLM2, one token after 512", SMOLLM2, partial(token_after, 512), INT8),
+    Workload("Qwen3.5's widths, 64-token prompt", HYBRID_PREFILL, partial(hybrid_prompt, 64)),
+    Workload("Qwen3.5's widths, one token after 64", HYBRID_STEP, partial(hybrid_token_after, 64)),
     Workload("BART-base encoder, 1x128", BART_ENCODER, PARAGRAPH),
     Workload("BART-base decoder, one token after 32", BART_DECODER, partial(token_after_encoder, 32, PARAGRAPH)),
     Workload("Whisper-tiny encoder, 30 s", WHISPER_ENCODER, AUDIO),

@@ -21,7 +21,8 @@ OLDEST = 11  # older models are converted by ONNX first
 NEWEST_WRITTEN = 24  # the standard Attention has no ONNX Runtime kernel after it
 SEQUENCE_LOOP_OPSET = 13  # from here on, a Loop may carry a sequence
 LENGTHS_OPSET = 24  # from here on, Attention takes the length of each sequence
-BLOCKED_OPSET = 21  # from here on, DequantizeLinear takes blocks
+PER_AXIS_OPSET = 13  # from here on, QuantizeLinear and DequantizeLinear take a scale for each channel
+BLOCKED_OPSET = 21  # and from here on, for each block
 
 # Operator: the attribute that became its second input, and the opset where it did.
 _BECAME_INPUT = {
@@ -78,8 +79,8 @@ def required(node: ir.Node) -> int:
         return 12
     if name == "Where" and facts.fact(node.outputs[0]).dtype == ir.DataType.BFLOAT16:
         return 16
-    if name == "DequantizeLinear" and "block_size" in node.attributes:
-        return BLOCKED_OPSET
+    if name in ("QuantizeLinear", "DequantizeLinear") and "axis" in node.attributes:
+        return BLOCKED_OPSET if "block_size" in node.attributes else PER_AXIS_OPSET
     if name == "Attention" and optional(node, 6) is not None:
         return LENGTHS_OPSET
     if name == "Loop" and any(isinstance(value.type, ir.SequenceType) for value in node.outputs):

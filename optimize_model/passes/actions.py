@@ -13,6 +13,7 @@ from ..graph.program import Program
 from ..graph.rule import RuleSet
 from ..models.decoders import ports_of
 from ..models.signature import Axis, Kind, Role, Signature
+from ..targets import Target
 from . import kv_cache
 from .float16 import convert as float16
 from .float16.ranges import Sampler
@@ -21,7 +22,7 @@ from .prune import padding
 from .quantize import exemptions
 from .quantize import rewrite as quantize
 from .quantize.recipes import Recipes
-from .quantize.schemes import Scheme, usual_scheme
+from .quantize.schemes import Ladder, Rows, Scheme, ladder
 
 DEFAULT_CONTEXT = 4096
 USUAL_LATENT_SIDE, USUAL_IMAGE_SIDE = 32, 224
@@ -115,10 +116,16 @@ class Actions:
         return 4 if self.config.quantize == "int4" and self._is_decoder else 8
 
     @property
+    def ladder(self) -> Ladder:
+        has_encoder = bool(self.signature.with_role(Role.CONTEXT, Role.CROSS_PAST))
+        rows: Rows = "many" if not self._is_decoder else "one" if has_encoder else "both"
+        return ladder(Target(self.config.target), self.bits, rows)
+
+    @property
     def scheme(self) -> Scheme:
         """Of the weights that are not calibrated."""
         named = Scheme.parse(self.config.scheme) if self.config.scheme else None
-        return named if named and named.bits >= self.bits else usual_scheme(self.bits, is_decoder=self._is_decoder)
+        return named if named and named.bits >= self.bits else self.ladder.usual
 
     @property
     def token_inputs(self) -> list[str]:

@@ -41,6 +41,7 @@ from .lower import experts as expert_kernels
 from .lower import rotary as rotary_kernels
 from .lower.attention import packing
 from .prune import packing_mode, padding, ragged, rows, unmasked
+from .quantize.casts import widen_weights
 from .quantize.tying import tie_embeddings
 from .simplify import CANONICAL, FINAL, indexing, products
 
@@ -134,6 +135,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass(None, "preparing for generation", RuleSet(), actions.prepare_generation, config.genai),
         Pass(None, f"lowering for {target}", LOWERING),
         Pass("channels-last", "converting to NHWC", None, channels_last.keep_channels_last, nhwc, channels_last.rules),
+        Pass(None, "quantizing", action=widen_weights, when=bool(config.quantize)),
         Pass("tie-embeddings", "tying embeddings", action=tie_embeddings, when=bool(config.quantize)),
         Pass(None, "quantizing", action=actions.keep_float, when=bool(config.quantize)),
         # Before the next fusions, which would take the embedding table and the biases as floats.

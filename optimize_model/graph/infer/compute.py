@@ -72,6 +72,13 @@ def _matmul_integer(call: Call) -> Inferred:
     return [Fact(ir.DataType.INT32, product_shape(call, call.shape(0), call.shape(1)))]
 
 
+@infers("QuantizeLinear")
+def _quantize(call: Call) -> Inferred:
+    """ONNX's own inference knows no blocks at the input's opset."""
+    dtype = call.fact(2).dtype if call.has(2) else ir.DataType(call.attribute("output_dtype") or ir.DataType.UINT8)
+    return [Fact(dtype, call.fact(0).shape)]
+
+
 @infers("DynamicQuantizeLinear")
 def _dynamic_quantize(call: Call) -> Inferred:
     return [Fact(ir.DataType.UINT8, call.fact(0).shape), Fact(ir.DataType.FLOAT, ()), Fact(ir.DataType.UINT8, ())]

@@ -21,6 +21,7 @@ from ...graph.nodes import (
     producer,
     sole_consumer,
 )
+from ...graph.opsets import PER_AXIS_OPSET
 from ...graph.program import Program
 from ...graph.rule import Replacement
 from ...targets.operators import F32
@@ -34,10 +35,10 @@ _ONE = np.float32(1)
 
 
 def find_convolutions(program: Program) -> dict[ir.Node, Matrix]:
-    """CUDA has no QLinearConv."""
+    """CUDA has no QLinearConv, and JSEP computes the DequantizeLinear after it in unsigned arithmetic."""
     return {
         node: Matrix(weight, 0)
-        for node in (() if program.target.on_gpu else program.graph)
+        for node in (program.graph if program.target.is_tuned_for_cpu else ())
         if op(node) == "Conv"
         and not KEPT_FLOAT.get(node)
         and (tensor := facts.fact(weight := operands(node)[1]).tensor) is not None
@@ -127,8 +128,9 @@ class Convolutions:
 
 def _by_channel(g: Builder, name: str, x: ir.Value, stored: Range) -> ir.Value:
     """The runtime may put the channels last here, where a scale for each is 15 times as slow. Reshapes prevent that."""
-    if facts.known_rank(x) == 3:  # No Reshape would remain, so the scales get a node of their own.
-        settings, scales = (_ONE, np.uint8(stored.zero_point)), stored.scales[:, None]
+    # With three axes no Reshape would remain, so the scales get a node of their own.
+    if facts.known_rank(x) == 3 or g.program.ceiling < PER_AXIS_OPSET:
+        settings, scales = (_ONE, np.uint8(stored.zero_point)), stored.scales.reshape(-1, *[1] * (facts.rank(x) - 2))
         return g.op(name, g.Div(x, scales), *settings) if facts.is_float(x) else g.Mul(g.op(name, x, *settings), scales)
     flat = g.Reshape(x, [0, 0, -1])
     zero_points = np.full(len(stored.scales), stored.zero_point, np.uint8)

@@ -57,17 +57,21 @@ class Packer:
                 return self._latest(recipe).codes.T.astype(dtype.numpy())
             return stored(np.pad(self._latest(recipe).codes, [(0, 0), (0, -depth % size)]).reshape(*rows, size))
 
+        def scales() -> np.ndarray:
+            return self._latest(recipe).scales.reshape(rows).astype(scale_type)
+
         def zero_points() -> np.ndarray:
             return stored(np.reshape(self._latest(recipe).zero_points, rows))  # type: ignore[arg-type]
 
-        scale_type = ir.DataType.from_numpy(np.dtype(recipe.scale_type))
+        # WebGPU needs an optional feature for any tensor in float16.
+        scale_type = np.dtype(np.float32 if g.program.target.in_browser else recipe.scale_type)
         code_shape = (depth, channels) if dtype == ir.DataType.INT4 else (*rows, size * bits // 8)
         zero_shape = (*rows[:-1], -(-rows[-1] * bits // 8))
         return Packed(
             scheme,
             depth,
             g.lazy(codes, dtype, code_shape, f"{name}.int{bits}"),
-            g.lazy(lambda: self._latest(recipe).scales.reshape(rows), scale_type, rows, f"{name}.scales"),
+            g.lazy(scales, ir.DataType.from_numpy(scale_type), rows, f"{name}.scales"),
             None if scheme.symmetric else g.lazy(zero_points, dtype, zero_shape, f"{name}.zero_points"),
         )
 

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import onnx_ir as ir
 
-from ...errors import OptionError
 from ...graph import facts
 from ...graph.nodes import Refusal, attribute, describe, need, only_first_output_used, op, operands, optional, producer
 from ...graph.ops import LAYOUT
-from ...graph.opsets import BLOCKED_OPSET
 from ...graph.program import Program
 from ...targets.operators import F16, F32
-from ...targets.operators.integers import EIGHT_BITS
 from .exemptions import KEPT_FLOAT
 from .recipes import Recipe, Recipes, nearest, recipe_key
-from .schemes import BLOCKS_8, PER_TOKEN, ROWS, USUAL_BLOCK, Scheme, runs
+from .rotation import is_rotation, may_have_loud_channels
+from .schemes import BLOCKS_8, ROTATED, ROWS, USUAL_BLOCK, WEIGHTS_ONLY, Scheme, runs
 from .weights import Matrix
 
 T = TypeVar("T")
@@ -76,15 +74,13 @@ def make_plan(program: Program, scheme: Scheme, ids: Collection[str], recipes: R
                 plan.spared += len(group) - len(found)
                 continue
             plan.uncalibrated += len(group)
-        is_output = any(matrix.channels in vocabularies for matrix in group)
-        if chosen := ROWS if multiplied.isdisjoint(group) else _nearest_that_runs(program, scheme, group, is_output):
-            plan.recipes |= {matrix: nearest(matrix, chosen) for matrix in group}
-        elif program.target.standard_only:
-            stuck = (node for node, matrices in plan.readers.items() if matrices[0] in group and op(node) in PRODUCTS)
-            plan.left |= dict.fromkeys(stuck, f"blocks need opset {BLOCKED_OPSET}")
-        elif recipes is None:
-            lack = f"needs ONNX Runtime {EIGHT_BITS.since}, and the output is for {program.target.version}"
-            raise OptionError(f"--quantize int8 of this model {lack}; give a later --runtime, or leave the flag out")
+        chosen = ROWS
+        if not multiplied.isdisjoint(group):
+            is_output = any(matrix.channels in vocabularies for matrix in group)
+            chosen = _nearest_that_runs(program, scheme, group, is_output)
+            if not _gains_from_rotation(chosen, group):
+                chosen = replace(chosen, rotation=None)
+        plan.recipes |= {matrix: nearest(matrix, chosen) for matrix in group}
     plan.readers = {node: matrices for node, matrices in plan.readers.items() if matrices[0] in plan.recipes}
     return plan
 
@@ -109,12 +105,20 @@ def _calibrated(group: list[Matrix], recipes: Recipes) -> dict[Matrix, Recipe] |
     return {matrix: recipe for matrix, recipe in zip(group, found) if recipe}
 
 
-def _nearest_that_runs(program: Program, wanted: Scheme, group: list[Matrix], is_output: bool) -> Scheme | None:
-    usual = BLOCKS_8[USUAL_BLOCK]
+def _nearest_that_runs(program: Program, wanted: Scheme, group: list[Matrix], is_output: bool) -> Scheme:
+    eight_bits = [WEIGHTS_ONLY] if program.target.in_browser else [BLOCKS_8[USUAL_BLOCK], ROTATED, WEIGHTS_ONLY]
     # The output layer's errors reach the logits undiminished.
-    schemes = [usual, wanted] if is_output and wanted.bits == 4 else [wanted, Scheme(wanted.bits, "block", USUAL_BLOCK)]
+    schemes = eight_bits if is_output and wanted.bits == 4 else [wanted, *eight_bits]
     dtype, is_rearranged = facts.dtype(group[0].stored), is_output or len(group) > 1
-    return next((s for s in (*schemes, usual, PER_TOKEN) if runs(program, s, dtype, is_rearranged=is_rearranged)), None)
+    return next(scheme for scheme in schemes if runs(program, scheme, dtype, is_rearranged=is_rearranged))
+
+
+def _gains_from_rotation(scheme: Scheme, group: list[Matrix]) -> bool:
+    readers = [node for matrix in group for node, _ in _readers(matrix.stored)]
+    inputs = [operands(node)[1 - _weight_slot(node)] for node in readers]
+    if not scheme.rotation or group[0].depth % scheme.rotation or None in map(facts.known_rank, inputs):
+        return False
+    return any(may_have_loud_channels(x) for node, x in zip(readers, inputs) if op(node) in PRODUCTS)
 
 
 def _weight_slot(node: ir.Node) -> int:
@@ -137,7 +141,7 @@ def _parts(weight: ir.Value, channel_axis: int) -> list[Matrix]:
     if not facts.is_fixed(weight) or not facts.is_float(weight) or facts.known_rank(weight) != 2:
         return []
     if facts.is_constant(weight):
-        return [Matrix(weight, channel_axis)]
+        return [] if is_rotation(weight) else [Matrix(weight, channel_axis)]
     if node := producer(weight, "Transpose"):
         return _parts(operands(node)[0], facts.permutation(node)[channel_axis])
     if (node := producer(weight, "Concat")) and facts.axis_of(node, 0) == channel_axis:

@@ -10,14 +10,17 @@ import onnx_ir as ir
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.nodes import attribute, attributes, op, operands, optional
+from ...targets.operators import F32
+from . import activations
 from .packing import Packed
 from .plan import PRODUCTS
+from .recipes import Range
+from .rotation import rotate
 
 BIAS_SLOTS = {"ms.DynamicQuantizeMatMul": 4, "ms.MatMulIntegerToFloat": 6, "ms.MatMulNBits": 5}
 _INTEGER_ARITHMETIC = 4  # MatMulNBits' accuracy_level; at any other the CPU expands the whole weight in each run
 _ATTENTION_SETTINGS = ("num_heads", "scale", "unidirectional", "mask_filter_value")
 _HALVES = np.stack([np.arange(256) % 16, np.arange(256) // 16], axis=1)  # the two 4-bit codes of each byte
-_TINY = 1e-20
 
 
 class Product(NamedTuple):
@@ -26,6 +29,7 @@ class Product(NamedTuple):
     bias: ir.Value | None
     is_shared: bool
     """Other products read the same input, and round it together."""
+    input_range: Range | None
 
 
 def is_shared(x: ir.Value) -> bool:
@@ -51,34 +55,50 @@ def lookup(g: Builder, ids: ir.Value, table: Packed, dtype: ir.DataType) -> ir.V
     elif facts.dtype(table.codes) == ir.DataType.UINT8:
         codes = g.Sub(codes, g.scalar(1 << table.scheme.bits - 1, codes))
     rows = g.Mul(codes, g.Unsqueeze(scales, last))
-    return _joined_blocks(g, rows, table.depth) if table.scheme.block else rows
+    rows = _joined_blocks(g, rows, table.depth) if table.scheme.block else rows
+    return rotate(g, rows, table.scheme.rotation, back=True)
 
 
 def multiply(g: Builder, product: Product) -> ir.Value:
-    x = product.x
-    if product.weight.scheme.block:
-        result = _block_product(g, x, product.weight)
-    elif product.weight.scheme.activations == "token":  # Once every row peaks at 1, one range suits them all.
-        peaks = g.Max(g.ReduceMax(g.Abs(x), [-1]), g.scalar(_TINY, x))
-        result = g.Mul(_channel_product(g, g.Div(x, peaks), product), peaks)
+    weight = product.weight
+    x = rotate(g, product.x, weight.scheme.rotation)
+    if weight.scheme.block:
+        result = _block_product(g, x, weight)
+    elif weight.scheme.activations == "float":
+        result = _float_product(g, x, weight)
     else:
         result = _channel_product(g, x, product)
     return g.add_bias(result, product.bias)
 
 
 def attend(g: Builder, node: ir.Node, product: Product) -> ir.Value:
-    """QAttention where it computes the same; otherwise the projection comes out, and the rest stays one operator."""
+    """QAttention where it computes the same; otherwise the projections come out, and the rest stays one operator."""
     weight, mask, score_bias = product.weight, optional(node, 3), optional(node, 5)
     settings = {name: found for name, found in attributes(node).items() if name in _ATTENTION_SETTINGS}
     channels = facts.width(operands(node)[1])
     widths = list(attribute(node, "qkv_hidden_sizes") or [channels // 3] * 3)
-    if weight.scheme.activations != "batch" or score_bias is not None or len(set(widths)) > 1:
+    if weight.scheme.activations in ("batch", "static") and score_bias is None and len(set(widths)) == 1:
+        x = _integers(g, rotate(g, product.x, weight.scheme.rotation), product)
+        bias = product.bias or np.zeros(channels, np.float32)
+        inputs = (x.codes, g.transpose(weight.codes, [1, 0]), bias, x.scale, weight.scales)
+        return g.op("ms.QAttention", *inputs, mask, x.zero_point, **settings)
+    if weight.scheme.activations != "token" or g.program.target.in_browser:
         parts = g.multi("Split", 3, multiply(g, product), widths, axis=-1)
         return g.op("ms.MultiHeadAttention", *parts, None, mask, score_bias, **settings)
-    integers, scale, zero_point = g.multi("DynamicQuantizeLinear", 3, product.x)
-    bias = product.bias or np.zeros(channels, np.float32)
-    inputs = (integers, g.transpose(weight.codes, [1, 0]), bias, scale, weight.scales)
-    return g.op("ms.QAttention", *inputs, mask, zero_point, weight.zero_points, **settings)
+    # Three products need no copy to part them, and attention adds the bias as it sorts the heads.
+    pieces = zip(*(g.multi("Split", 3, whole, widths, axis=0) for whole in (weight.codes, weight.scales)))
+    parts = [
+        multiply(g, product._replace(weight=weight._replace(codes=codes, scales=scales), bias=None))
+        for codes, scales in pieces
+    ]
+    return g.op("ms.MultiHeadAttention", *parts, product.bias, mask, score_bias, **settings)
+
+
+def takes_bias(g: Builder, node: ir.Node) -> bool:
+    """A scale for each row would multiply the bias too, and JSEP refuses MatMulNBits with one."""
+    if op(node) == "ms.MatMulIntegerToFloat":
+        return facts.fact(node.inputs[2]).shape in ((), (1,))
+    return op(node) != "ms.MatMulNBits" or not g.program.target.in_browser
 
 
 def _joined_blocks(g: Builder, blocks: ir.Value, depth: int) -> ir.Value:
@@ -87,16 +107,32 @@ def _joined_blocks(g: Builder, blocks: ir.Value, depth: int) -> ir.Value:
     return g.slice(g.reshape(blocks, (*rows, count * size)), len(rows), 0, depth)
 
 
+def _integers(g: Builder, x: ir.Value, product: Product) -> activations.Integers:
+    if product.input_range is not None:
+        return activations.in_range(g, x, product.input_range)
+    return (activations.by_batch if product.weight.scheme.activations == "batch" else activations.by_token)(g, x)
+
+
 def _channel_product(g: Builder, x: ir.Value, product: Product) -> ir.Value:
-    weight = product.weight
+    weight, is_fused = product.weight, g.program.target.has_integer_products
     codes = g.transpose(weight.codes, [1, 0])
-    if g.program.target.has_integer_products and not product.is_shared:
-        return g.op("ms.DynamicQuantizeMatMul", x, codes, weight.scales, weight.zero_points)
-    integers, scale, zero_point = g.multi("DynamicQuantizeLinear", 3, x)
-    if g.program.target.has_integer_products:
-        return g.op("ms.MatMulIntegerToFloat", integers, codes, scale, weight.scales, zero_point, weight.zero_points)
-    sums = g.MatMulInteger(integers, codes, zero_point, weight.zero_points)
-    return g.Mul(g.cast(sums, facts.dtype(x)), g.Mul(scale, weight.scales))
+    if is_fused and weight.scheme.activations == "batch" and not product.is_shared:
+        return g.op("ms.DynamicQuantizeMatMul", x, codes, weight.scales)
+    integers, scale, zero_point, factor = _integers(g, x, product)
+    scales = weight.scales if factor == 1 else g.Mul(weight.scales, np.float32(factor))
+    if is_fused:
+        return g.op("ms.MatMulIntegerToFloat", integers, codes, scale, scales, zero_point)
+    sums = g.cast(g.MatMulInteger(integers, codes, zero_point), F32)
+    # ONNX Runtime fuses the first spelling with the bias after it, which is wrong with a scale for each row.
+    return g.Mul(sums, g.Mul(scale, scales)) if facts.known_rank(scale) == 0 else g.Mul(g.Mul(sums, scales), scale)
+
+
+def _float_product(g: Builder, x: ir.Value, weight: Packed) -> ir.Value:
+    """The runtime expands the weight once, as it loads the model."""
+    codes = g.cast(weight.codes, F32)
+    codes = g.Sub(codes, g.Unsqueeze(g.cast(weight.zero_points, F32), [1])) if weight.zero_points else codes
+    floats = g.Mul(codes, g.Unsqueeze(g.cast(weight.scales, F32), [1]))
+    return g.MatMul(x, g.transpose(g.cast(floats, facts.dtype(x)), [1, 0]))
 
 
 def _block_product(g: Builder, x: ir.Value, weight: Packed) -> ir.Value:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from .rotation import rotated
 from .rounding import Codes, round_weights, scale_type
 from .schemes import Scheme
 from .weights import Matrix
@@ -25,7 +26,7 @@ class Smoothing:
 
 
 class Range(NamedTuple):
-    """How a convolution's input or output is stored as uint8."""
+    """How activations are stored as uint8."""
 
     scales: np.ndarray
     """One for each channel."""
@@ -42,6 +43,8 @@ class Recipe:
     """What the centre contributes to the product."""
     ranges: tuple[Range, Range] | None = None
     """Of a convolution's input and output."""
+    input_range: Range | None = None
+    """Of a product with static ranges: one scale for its input, after smoothing and rotation."""
 
 
 # None for a weight that is to stay in floats.
@@ -55,7 +58,7 @@ def nearest(matrix: Matrix, scheme: Scheme) -> Recipe:
 
     def codes() -> Codes:
         with matrix.mapped() as weights:
-            return round_weights(weights, scheme, stored_as)
+            return round_weights(rotated(weights, scheme.rotation), scheme, stored_as)
 
     return Recipe(scheme, codes, stored_as)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
@@ -12,59 +11,38 @@ from ...analysis.linear import without_bias
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.driver import rewrite
-from ...graph.nodes import describe, op, operands, optional, private_producer
+from ...graph.nodes import op, operands, optional, private_producer, producer
 from ...graph.program import Program
 from ...graph.rule import Replacement, RuleSet
 from . import products
+from .casts import narrow_weights
 from .convolutions import Convolutions, find_convolutions
 from .packing import Packer, side_by_side
 from .plan import PRODUCTS, WeightPlan, make_plan
-from .recipes import Recipe, Recipes, recipe_key
+from .recipes import Recipes, recipe_key
 from .schemes import Scheme
 from .smoothing import smoothed
+from .stored import READERS, StoredWeights, find_stored
+from .summary import float_weights, mention_floats, summarize
 
 
 def quantize(program: Program, scheme: Scheme, *, ids: Collection[str], recipes: Recipes | None) -> None:
     """`scheme` is for the weights that have no recipe, and `ids` names the inputs that hold tokens."""
-    plan = make_plan(program, scheme, ids, recipes)
+    plan, before = make_plan(program, scheme, ids, recipes), float_weights(program)
     found = find_convolutions(program)
     calibrated = {node: recipe for node in found if recipes and (recipe := recipes.get(recipe_key(found[node])))}
     plan.spared += len(found) - len(calibrated) if recipes else 0
-    for text in _notes(program, plan, list(calibrated.values()), f"int{scheme.bits}"):
-        program.note("quantization", text)
-    if found and recipes is None and sum(m.channels * m.depth for m in found.values()) > _size(plan) / 50:
-        program.note(
-            "convolutions-in-floats", f"{len(found)} convolutions stay in floats; with --data they are quantized too"
-        )
-    rules, convolutions = RuleSet(), Convolutions(calibrated)
+    rules, convolutions, stored = RuleSet(), Convolutions(calibrated), StoredWeights(find_stored(program), scheme)
     rules.on(*PRODUCTS, "Gather", name="quantize")(_Quantizer(plan).replace)
+    rules.on(*READERS, name="quantize")(stored.replace)
     rules.on("Add", name="quantize")(_add_bias)
     for name, replace in {"Conv": convolutions.convolve, "MaxPool": convolutions.pool, "Add": convolutions.add}.items():
         rules.on(name, name="quantize")(replace)
     rewrite(program, rules)  # no folding yet: a weight looks private until its last reader is rewritten
-
-
-def _size(plan: WeightPlan) -> int:
-    return sum(matrix.channels * matrix.depth for matrix in plan.matrices(*PRODUCTS))
-
-
-def _notes(program: Program, plan: WeightPlan, convolutions: list[Recipe], flag: str) -> list[str]:
-    schemes = Counter(str(recipe.scheme) for recipe in (*plan.recipes.values(), *convolutions))
-    done = [f"{count} {scheme}" for scheme, count in schemes.most_common()]
-    notes = [f"quantized weights: {', '.join(done)}"] if done else []
-    if not done and not plan.spared:
-        notes.append(f"{flag}: no weight to quantize")
-    if program.target.on_gpu and plan.matrices(*PRODUCTS):
-        notes.append(f"{flag}: set ORT_FPA_INTB_GEMM=1 where the model runs, for CUDA's fast float16 x {flag} GEMM")
-    if plan.spared:
-        notes.append(f"{flag}: {plan.spared} weights stay in floats, where integers would be slower or too inaccurate")
-    if plan.uncalibrated:
-        notes.append(f"{flag}: the data did not reach {plan.uncalibrated} weights, which are rounded without it")
-    if plan.left:
-        node, reason = next(iter(plan.left.items()))
-        others = f" ({len(plan.left)} products are left in all)" if len(plan.left) > 1 else ""
-        notes.append(f"{flag}: {describe(node)} is not quantized: {reason}{others}")
-    return notes
+    others, flag = [*(recipe.scheme for recipe in calibrated.values()), *stored.used.values()], f"int{scheme.bits}"
+    summarize(program, plan, others, flag)
+    mention_floats(program, before, flag, has_data=recipes is not None)
+    narrow_weights(program)
 
 
 class _Quantizer:
@@ -88,7 +66,9 @@ class _Quantizer:
         is_shared = x in self._shared
         if offsets := [recipe.bias for recipe in recipes if recipe.bias is not None]:
             bias = g.add_bias(g.constant(np.concatenate(offsets), facts.dtype(x)), bias)
-        product = products.Product(smoothed(g, x, smoothing) if smoothing else x, weight, bias, is_shared)
+        product = products.Product(
+            smoothed(g, x, smoothing) if smoothing else x, weight, bias, is_shared, recipes[0].input_range
+        )
         return products.attend(g, node, product) if op(node) == "ms.Attention" else products.multiply(g, product)
 
 
@@ -97,8 +77,8 @@ def _add_bias(g: Builder, node: ir.Node) -> Replacement | None:
     x, bias = without_bias(node.outputs[0])
     if bias is None or not g.program.target.has_integer_products:
         return None
-    if (product := private_producer(x, *products.BIAS_SLOTS)) is None:
+    if (product := private_producer(x, *products.BIAS_SLOTS)) is None or not products.takes_bias(g, product):
         earlier, first = without_bias(x) if private_producer(x, "Add") else (x, None)
-        return g.Add(earlier, g.Add(first, bias)) if first and private_producer(earlier, "Mul") else None
+        return g.Add(earlier, g.Add(first, bias)) if first and producer(earlier, *products.BIAS_SLOTS) else None
     *inputs, old_bias = (optional(product, index) for index in range(products.BIAS_SLOTS[op(product)] + 1))
     return g.copy(product, *inputs, g.add_bias(bias, old_bias))

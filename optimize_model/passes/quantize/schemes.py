@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Literal, NamedTuple, cast
 
 import onnx_ir as ir
 
@@ -16,8 +16,12 @@ from ...targets.operators import F32
 from ...targets.operators.integers import EIGHT_BITS
 
 Activations = Literal["batch", "token", "block", "static", "float"]
+# An encoder multiplies many rows at once, a decoder also one in each step, and that of an encoder-decoder only one.
+Rows = Literal["many", "both", "one"]
 
-_NAME = re.compile(r"int([48])-(?:(batch|token|static|float)|block(16|32|64|128|256))(-asymmetric)?")
+_NAME = re.compile(
+    r"int([48])-(?:(batch|token|static|float)|block(16|32|64|128|256))(-asymmetric)?(?:-rotated(16|32|64))?"
+)
 _RANGES = {"batch": "one range for each batch", "token": "per-token ranges", "static": "static ranges"}
 # Of a product with many rows, relative to float32, on a CPU with VNNI.
 _CHANNEL_TIME = 0.3
@@ -38,6 +42,8 @@ class Scheme:
     """How many weights of an output channel share a scale; None for all of them."""
     symmetric: bool = True
     """Otherwise each scale has a zero point."""
+    rotation: int | None = None
+    """How many neighbouring inputs a Hadamard matrix mixes before they and their weights are rounded."""
 
     def __post_init__(self) -> None:
         assert (self.activations == "block") == bool(self.block)
@@ -45,15 +51,17 @@ class Scheme:
     @classmethod
     def parse(cls, name: str) -> Scheme:
         if match := _NAME.fullmatch(name):
-            bits, activations, block, asymmetric = match.groups()
-            scheme = cls(int(bits), cast(Activations, activations or "block"), block and int(block), not asymmetric)
+            bits, activations, block, asymmetric, rotation = match.groups()
+            kind = cast(Activations, activations or "block")
+            scheme = cls(int(bits), kind, block and int(block), not asymmetric, rotation and int(rotation))
             if (block or scheme.bits == 8) and (scheme.symmetric or not scheme.may_saturate):
                 return scheme
         raise OptionError(f"unknown scheme {name!r}; give one like int8-token, int8-block32 or int4-block32-asymmetric")
 
     @property
     def name(self) -> str:
-        return f"int{self.bits}-{self.activations}{self.block or ''}{'' if self.symmetric else '-asymmetric'}"
+        options = ("" if self.symmetric else "-asymmetric") + (f"-rotated{self.rotation}" if self.rotation else "")
+        return f"int{self.bits}-{self.activations}{self.block or ''}{options}"
 
     @property
     def may_saturate(self) -> bool:
@@ -62,7 +70,10 @@ class Scheme:
 
     @property
     def time(self) -> float:
-        return _BLOCK_TIMES[self.bits][self.block] if self.block else _CHANNEL_TIME
+        """Without the passes over its input, which `rotation` is one of."""
+        if self.block:
+            return _BLOCK_TIMES[self.bits][self.block]
+        return 1 if self.activations == "float" else _CHANNEL_TIME
 
     @property
     def bytes_a_weight(self) -> float:
@@ -70,38 +81,48 @@ class Scheme:
 
     def __str__(self) -> str:
         if self.block:
-            return f"int{self.bits} in {'' if self.symmetric else 'asymmetric '}blocks of {self.block}"
-        return f"int8 per-channel with {_RANGES[self.activations]}" if self.may_saturate else "int8 by row"
+            text = f"in {'' if self.symmetric else 'asymmetric '}blocks of {self.block}"
+        else:
+            text = f"per-channel with {_RANGES[self.activations]}" if self.may_saturate else "for storage only"
+        return f"int{self.bits} {text}{' after a rotation' if self.rotation else ''}"
 
 
 PER_BATCH = Scheme(8, "batch")
 PER_TOKEN = Scheme(8, "token")
+ROTATED = Scheme(8, "token", rotation=32)
 STATIC = Scheme(8, "static")
+WEIGHTS_ONLY = Scheme(8, "float")
 ROWS = Scheme(8, "float", symmetric=False)
 BLOCKS_8 = {block: Scheme(8, "block", block) for block in (128, 64, 32, 16)}
 BLOCKS_4 = {block: Scheme(4, "block", block) for block in (128, 64, 32, 16)}
 USUAL_BLOCK = 32  # the one size that CUDA's fast GEMM and WebGPU's fast kernels both take
 
 
-def usual_scheme(bits: int, *, is_decoder: bool) -> Scheme:
-    """Safe on any input. A decode step is bound by reading the weights, so there blocks cost no time."""
-    return BLOCKS_4[USUAL_BLOCK] if bits == 4 else BLOCKS_8[USUAL_BLOCK] if is_decoder else PER_TOKEN
+class Ladder(NamedTuple):
+    """The schemes worth trying without calibration, from the fastest to the most accurate."""
+
+    rungs: list[Scheme]
+    usual: Scheme
+    """Safe on any input. Those before it need a measurement that shows them harmless."""
 
 
-def ladder(target: Target, bits: int) -> list[Scheme]:
-    """The schemes worth trying without calibration, from the fastest to the most accurate.
-
-    Those before `usual_scheme` need a measurement that shows them harmless.
-    """
-    blocks = [BLOCKS_8[128], BLOCKS_8[32], BLOCKS_8[16]] if target.is_tuned_for_cpu else [BLOCKS_8[USUAL_BLOCK]]
+def ladder(target: Target, bits: int, rows: Rows) -> Ladder:
+    channels, blocks = [PER_BATCH, PER_TOKEN, ROTATED], [BLOCKS_8[USUAL_BLOCK], BLOCKS_8[16]]
+    if target.on_gpu:
+        channels, blocks = [], blocks[:1]
+    elif target.in_browser:  # In WebAssembly, integers are slower than floats for one row, and blocks always.
+        channels, blocks = channels if rows == "many" else [], [WEIGHTS_ONLY]
     if bits == 4:
-        return [BLOCKS_4[USUAL_BLOCK], *blocks]
-    return blocks if target.on_gpu else [PER_BATCH, PER_TOKEN, *blocks]
+        return Ladder([BLOCKS_4[USUAL_BLOCK], *blocks], BLOCKS_4[USUAL_BLOCK])
+    # One row is bound by reading the weights, so there blocks cost no time.
+    return Ladder([*channels, *blocks], ROTATED if channels and rows != "one" else blocks[0])
 
 
 def runs(program: Program, scheme: Scheme, dtype: ir.DataType, *, is_rearranged: bool = False) -> bool:
     """For a product in `dtype`. A weight `is_rearranged` if it is a table too, or is packed with another at load."""
     target = program.target
+    if scheme.activations == "float":
+        return True
     if not scheme.block:
         return dtype == F32 and not target.on_gpu
     if not (target.is_tuned_for_cpu and dtype == F32) and scheme != Scheme(scheme.bits, "block", USUAL_BLOCK):
@@ -114,6 +135,7 @@ def runs(program: Program, scheme: Scheme, dtype: ir.DataType, *, is_rearranged:
 def product_schemes(program: Program, dtype: ir.DataType, bits: int, *, is_rearranged: bool) -> list[Scheme]:
     """What calibration chooses among, with `bits` or more."""
     schemes = (*(BLOCKS_4.values() if bits == 4 else ()), *BLOCKS_8.values(), PER_BATCH, PER_TOKEN)
+    schemes += (WEIGHTS_ONLY,) if program.target.in_browser else ()
     return [scheme for scheme in schemes if runs(program, scheme, dtype, is_rearranged=is_rearranged)]
 
 

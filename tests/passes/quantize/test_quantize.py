@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from harness import EXPORTS, SIZES, feeds_for, model_of, optimized, rewritten, session_of
+from harness import EXPORTS, SIZES, codes, feeds_for, model_of, optimized, rewritten, session_of
 
 from optimize_model import FusionOptions, VerificationError, optimize
 from optimize_model.graph.rule import RuleSet
@@ -33,28 +33,30 @@ def matrices(model):
 
 
 @pytest.mark.parametrize(
-    ("target", "decoder", "operator", "bias_nodes"),
+    ("target", "scheme", "operator", "bias_nodes"),
     [
-        ("cpu", False, "DynamicQuantizeMatMul", 1),
-        ("cpu", True, "MatMulNBits", 0),
-        ("cuda", False, "MatMulNBits", 1),
-        ("cuda", True, "MatMulNBits", 1),
-        ("onnx", False, "MatMulInteger", 1),
-        ("onnx", True, "DequantizeLinear", 1),
+        ("cpu", None, "MatMulIntegerToFloat", 1),
+        ("cpu", "int8-batch", "DynamicQuantizeMatMul", 0),
+        ("cpu", "int8-block32", "MatMulNBits", 0),
+        ("cuda", None, "MatMulNBits", 1),
+        ("cuda", "int8-batch", "MatMulNBits", 1),
+        ("onnx", None, "MatMulInteger", 1),
+        ("onnx", "int8-block32", "DequantizeLinear", 1),
+        ("web", None, "MatMulIntegerToFloat", 1),
+        ("web", "int8-block32", "MatMul", 1),
     ],
 )
-def test_each_target_gets_an_operator_that_it_has(target, decoder, operator, bias_nodes):
-    result = quantized(graph("p = MatMul(x, w) y = Add(p, b)", decoder=decoder, w=(40, 24), b=(24,)), target=target)
+def test_each_target_gets_an_operator_that_it_has(target, scheme, operator, bias_nodes):
+    result = quantized(graph("p = MatMul(x, w) y = Add(p, b)", w=(40, 24), b=(24,)), target=target, scheme=scheme)
     assert (result.ops[operator], result.ops["Add"]) == (1, bias_nodes)
     assert matrices(result.model) in (["int8"], ["uint8"])
     assert target != "onnx" or {node.domain for node in result.model.graph.node} == {""}
 
 
-def test_a_decoder_below_the_opset_of_blocks_is_quantized_by_column():
-    result = quantized(graph("y = MatMul(x, w)", decoder=True, w=(40, 24)), target="onnx")
-    assert result.model.opset_import[0].version >= 21
-    model = graph("y = MatMul(x, w)", decoder=True, w=(40, 24))
-    assert "MatMulInteger" in quantized(model, target="onnx", opset=18).ops
+def test_below_the_opset_of_blocks_a_weight_is_quantized_by_column():
+    model = graph("y = MatMul(x, w)", w=(40, 24))
+    assert quantized(model, target="onnx", scheme="int8-block32").model.opset_import[0].version >= 21
+    assert "MatMulInteger" in quantized(model, target="onnx", scheme="int8-block32", opset=18).ops
 
 
 @pytest.mark.parametrize("decoder", [False, True])
@@ -69,21 +71,23 @@ def test_matrices_of_tokens(body, dims, decoder):
 
 
 def test_the_shifted_windows_of_an_image_model_do_not_make_it_a_decoder():
-    result = rewritten(EXPORTS / "swin-optimum-eager-op18.onnx", quantize="int8")
-    assert result.ops["DynamicQuantizeMatMul"] and not result.ops["MatMulNBits"]
+    result = rewritten(EXPORTS / "swin-optimum-eager-op18.onnx", quantize="int4")
+    assert "int4-for-decoders" in result.codes and not result.ops["MatMulNBits"]
 
 
-def test_products_of_one_input_round_it_once():
-    result = quantized(graph("a = MatMul(x, u) b = MatMul(x, v) y = Max(a, b)", u=(40, 24), v=(40, 24)))
-    assert (result.ops["DynamicQuantizeLinear"], result.ops["MatMulIntegerToFloat"]) == (1, 2)
+@pytest.mark.parametrize(("scheme", "operator"), [("int8-batch", "DynamicQuantizeLinear"), (None, "ReduceMax")])
+def test_products_of_one_input_round_it_once(scheme, operator):
+    model = graph("a = MatMul(x, u) b = MatMul(x, v) y = Max(a, b)", "float[B,S,64] x", u=(64, 24), v=(64, 24))
+    result = quantized(model, scheme=scheme)
+    assert (result.ops[operator], result.ops["MatMulIntegerToFloat"], result.ops["MatMul"]) == (1, 2, scheme is None)
 
 
 def test_sums_do_not_saturate_without_vnni():
     """The worst case for 16 bits: neighbouring activations and weights all at the end of their range."""
     model = graph("y = MatMul(x, w)", w=np.ones((40, 24), np.float32) * np.float32([1, -1] * 12))
     result = quantized(model, tolerance=1e-5, feeds=[{"x": np.ones((1, 5, 40), np.float32)}])
-    codes = next(onnx.numpy_helper.to_array(w) for w in result.model.graph.initializer if len(w.dims) == 2)
-    assert 2 * 255 * np.abs(codes.astype(int)).max() < 2**15
+    stored = next(onnx.numpy_helper.to_array(w) for w in result.model.graph.initializer if len(w.dims) == 2)
+    assert 2 * 255 * np.abs(stored.astype(int)).max() < 2**15
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -170,13 +174,12 @@ def test_only_the_vocabulary_is_a_quantized_table():
         ("p = MatMul(x, w) y = Mul(p, w)", (40, 24), "Mul 'y' needs the same weight"),
         ("p = MatMul(x, w) y = Gemm<transB=1>(p, w)", (40, 24), "needs the same weight"),
         ("y = MatMul(x, w)", (40, 2), None),
-        ("y = MatMul(w, x)", (24, 40), None),
         ("y = MatMul(x, x)", (1,), None),
     ],
 )
 def test_what_stays_float_is_exact_and_reported(body, dims, reason):
     result = quantized(graph(body, "float[40,40] x", "float[?,?] y", w=dims), tolerance=1e-5)
-    assert "int8: no weight to quantize" in result.notes
+    assert "nothing-to-quantize" in result.codes
     assert [reason in note for note in result.notes if "not quantized" in note] == ([True] if reason else [])
 
 
@@ -256,9 +259,7 @@ def test_exports_shrink_and_stay_fused(name, target, flags, tmp_path):
     assert "on average" in result.verification.reason
     assert weight_bytes(once) < 0.6 * weight_bytes(source)  # at these widths, scales and padding count
     again = optimize(once, twice, target=target, options=INT8, verify=False)
-    assert "int8: no weight to quantize" in again.notes and weight_bytes(twice) == pytest.approx(
-        weight_bytes(once), abs=64
-    )
+    assert "nothing-to-quantize" in codes(again) and weight_bytes(twice) == pytest.approx(weight_bytes(once), abs=64)
 
 
 def weight_bytes(path):

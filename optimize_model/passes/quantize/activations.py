@@ -1,0 +1,51 @@
+"""Rounds a product's input to uint8 as the model runs. Products of one input ask for the same nodes, and share them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from ...graph import facts
+from ...graph.builder import Builder
+from ...graph.nodes import producer
+from ...graph.opsets import BLOCKED_OPSET
+from .recipes import Range
+
+_HUGE = np.finfo(np.float32).max
+
+
+class Integers(NamedTuple):
+    """The input is `(codes - zero_point) * scale * factor`."""
+
+    codes: ir.Value
+    scale: ir.Value
+    """A scalar, or one for each row."""
+    zero_point: ir.Value
+    factor: float = 1
+
+
+def by_batch(g: Builder, x: ir.Value) -> Integers:
+    codes, scale, zero_point = g.multi("DynamicQuantizeLinear", 3, x)
+    return Integers(codes, scale, zero_point)
+
+
+def in_range(g: Builder, x: ir.Value, fixed: Range) -> Integers:
+    scale, zero_point = g.constant(np.float32(fixed.scales.item())), g.constant(np.uint8(fixed.zero_point))
+    return Integers(g.QuantizeLinear(x, scale, zero_point), scale, zero_point)
+
+
+def by_token(g: Builder, x: ir.Value) -> Integers:
+    """No row affects another. A row of zeros gets arbitrary codes, which its scale of 0 cancels."""
+    is_signed, rank = not producer(x, "Relu"), facts.known_rank(x) or 0
+    step, zero_point = np.float32(1 / (127 if is_signed else 255)), g.constant(np.uint8(128 * is_signed))
+    peaks = g.ReduceMax(g.Abs(x) if is_signed else x, [-1])
+    target = g.program.target
+    if rank < 2 or g.program.ceiling < BLOCKED_OPSET or target.standard_only or target.in_browser:
+        return Integers(g.QuantizeLinear(g.Div(x, peaks), step, zero_point), peaks, zero_point, float(step))
+    # With each row as one block, there is no pass for the division. The zero points need the shape of the scales.
+    scales = g.Mul(peaks, step)
+    zero_points = g.QuantizeLinear(scales, _HUGE, zero_point) if is_signed else None
+    codes = g.QuantizeLinear(x, scales, zero_points, axis=rank - 1, block_size=facts.width(x))
+    return Integers(codes, scales, zero_point)

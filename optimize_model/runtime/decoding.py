@@ -29,6 +29,7 @@ _RECURRENT_CHUNK = 64  # tokens; a recurrence is exported as one chunk, and take
 class LoadedGraph:
     session: Session
     signature: Signature
+    needs_whole_prompt: bool = False
     last_feeds: Feeds = field(default_factory=dict)
     milliseconds: float = 0.0
     """Spent in all runs so far, without passing tensors between the processes."""
@@ -145,7 +146,7 @@ class Decoding:
         return texts
 
     def _read_prompt(self, tokens: np.ndarray) -> None:
-        width = self._affordable(*tokens.shape)
+        width = tokens.shape[1] if self._first.needs_whole_prompt else self._affordable(*tokens.shape)
         for start in range(0, tokens.shape[1], width):
             self.feed(tokens[:, start : start + width])
 

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..models.export import Duty, Export, Part, Source
 from ..models.signature import Axis, Role, Signature, read_signature
@@ -13,6 +17,7 @@ from .decoding import Decoding, LoadedGraph
 from .feeds import Feeds
 from .noise import fix_noise
 from .session import Outputs, Session
+from .vision_language import EmbeddedDecoder, cut_to_lookup, image_token, only_output
 
 Files = Mapping[Part, Source]
 
@@ -57,7 +62,7 @@ class LoadedExport:
         return [route for route in routes if not self._files.keys().isdisjoint(route)] or routes[:1]
 
     def route_with(self, part: Part) -> Route:
-        return next(route for route in routes_of(self._export) if part in route)
+        return next((route for route in routes_of(self._export) if part in route), self.routes[0])
 
     def graph(self, part: Part) -> LoadedGraph:
         if part not in self._graphs:
@@ -71,19 +76,22 @@ class LoadedExport:
         return self._graphs[part]
 
     def encode(self, feeds: Feeds) -> Encoded:
-        if not feeds or (part := self._export.part(Duty.ENCODER)) is None:
+        if not feeds or (part := self._export.part(Duty.ENCODER, Duty.IMAGE_ENCODER)) is None:
             return Encoded(feeds, {})
         encoder = self.graph(part)
         taken = {name: value for name, value in feeds.items() if name in encoder.session.inputs}
-        return Encoded(feeds, encoder.run(taken, hold=encoder.signature.outputs))
+        outputs = encoder.run(taken, hold=encoder.signature.outputs)
+        if connector := self._export.part(Duty.CONNECTOR):
+            outputs = {"features": only_output(self.graph(connector), next(iter(outputs.values())))}
+        return Encoded(feeds, outputs)
 
     def decoding(self, route: Route, encoded: Encoded, capacity: int) -> Decoding:
         """For texts of up to `capacity` tokens."""
         step = self.graph(route.step)
         if not encoded.outputs:
             return Decoding(self.graph(route.first), step, encoded.feeds, capacity)
-        part = self._export.part(Duty.ENCODER)
-        assert part is not None
+        if (part := self._export.part(Duty.ENCODER)) is None:
+            return self._about_images(route, np.asarray(next(iter(encoded.outputs.values()))), capacity)
         encoder = self.graph(part).signature
         # GenAI's Whisper encoder computes the cross-attention cache, which leaves a first step nothing to do.
         outputs = {spec.name: encoder.output_for(spec.name) for spec in step.signature.with_role(Role.CROSS_PAST)}
@@ -91,6 +99,24 @@ class LoadedExport:
         first = step if cross else self.graph(route.first)
         given = _from_encoder(first.signature, encoder, encoded) | _from_encoder(step.signature, encoder, encoded)
         return Decoding(first, step, given | cross, capacity)
+
+    def _about_images(self, route: Route, features: np.ndarray, capacity: int) -> Decoding:
+        export, step = self._export, self.graph(route.step)
+        token, head = image_token(export.settings), export.part(Duty.HEAD)
+        assert token is not None
+        reader = self.graph(export.part(Duty.BACKBONE) or route.first)
+        first = EmbeddedDecoder.of(self._embedding, reader, head and self.graph(head), (token, features))
+        takes_ids = step.signature.with_role(Role.IDS)
+        return Decoding(first, step if takes_ids else EmbeddedDecoder.of(self._embedding, step), capacity=capacity)
+
+    @cached_property
+    def _embedding(self) -> LoadedGraph:
+        if part := self._export.part(Duty.EMBEDDING):
+            return self.graph(part)
+        step = routes_of(self._export)[0].step
+        session = Session(step.source, edits=[partial(cut_to_lookup, step.signature)])
+        ids = tuple(spec for spec in step.signature.inputs if spec.name in session.inputs)
+        return LoadedGraph(session, replace(step.signature, inputs=ids, outputs=tuple(session.outputs)))
 
 
 def _from_encoder(decoder: Signature, encoder: Signature, encoded: Encoded) -> Feeds:

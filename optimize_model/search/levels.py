@@ -128,6 +128,6 @@ def _scale(best: Candidate, build: Build, estimate: float) -> float:
     """A decoder's estimates are the job's KL divergence already. What an encoder's cost the job is measured."""
     part = build.original.part
     with contextlib.suppress(Mismatch):
-        if estimate and best.meter.is_encoder(part):
+        if estimate and best.meter.feeds_another(part):
             return best.meter.loss({part: build.path}, "validation").kl_divergence / estimate or 1.0
     return 1.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from ...errors import InputError
 from ...models.export import Export
 from ...models.signature import Axis, Role, Signature
@@ -17,22 +20,31 @@ from ...runtime.decoding import has_cache
 from ...runtime.feeds import Feeds, completed, fixed_size, sizes_of, token_inputs
 from ...runtime.loaded_export import LoadedExport, routes_of
 from ...runtime.process import Refused
+from ...runtime.vision_language import image_token
 from ..user_inputs import checked_arrays, read_arrays
 from .audio import features_of
 from .examples import Example, Examples
 from .feeds import sliced
+from .files import data_files
 from .images import pixels_of
 from .reading import Data, read_examples
 from .stock import stock_examples
 from .tokenizer import Tokenizer, has_tokenizer
-from .use import require_whole_job, single_run, use_of, writes_text
+from .use import require_whole_job, single_run, use_of, use_on_images, writes_text
 
 Origin = Literal["data", "own-text", "built-in"]
 
-_DECODER_TOKENS = 256
+_DECODER_TOKENS, _SEEING_TOKENS = 256, 4096
 _PROMPT_SHARE = 4  # A text that is given whole is read up to a quarter, and predicted from there.
 _SHORTEST_REPLY = 8
 _FEWEST_WHOLE_ARCHIVES = 8
+_QUESTIONS = (
+    "Describe this image.",
+    "What is shown here?",
+    "Which colours do you see, and where?",
+    "Write a caption.",
+    "What could this be used for?",
+)
 
 
 @dataclass(frozen=True)
@@ -53,12 +65,13 @@ class Cases:
         self, export: Export, data: Data | None, field: str | None, label: str | None, longest: int | None
     ) -> None:
         self._export, self.settings, self._longest = export, export.settings, longest
-        self.use = use_of(export)
+        is_other = data is None or (isinstance(data, str | os.PathLike) and "image" not in data_files(Path(data)))
+        self.use = (not is_other and use_on_images(export)) or use_of(export)
         self.origin: Origin = "data"
         if data is None:
             self.origin, self.examples = self._stand_ins()
         else:
-            is_decoder = writes_text(self.use.reader.signature) and not self.use.start
+            is_decoder = writes_text(self.use.reader.signature) and not self.use.replies
             self.examples = read_examples(data, self.use.takes, field=field, label=label, for_decoder=is_decoder)
         if self.examples.takes != "arrays":
             require_whole_job(export, self.use)
@@ -104,11 +117,15 @@ class Cases:
     @property
     def room(self) -> int:
         """The most tokens of a text that is written."""
-        return min(self.context, _DECODER_TOKENS)
+        return min(self.context, _SEEING_TOKENS if self.use.sees else _DECODER_TOKENS)
 
     @cached_property
     def end_ids(self) -> list[int]:
-        return self.tokenizer.end_ids if self.examples.takes == "text" else self.settings.token_ids("eos")
+        return (
+            self.tokenizer.end_ids
+            if has_tokenizer(self.settings) and self.examples.takes != "arrays"
+            else self.settings.token_ids("eos")
+        )
 
     @cached_property
     def suppressed(self) -> list[int]:
@@ -123,6 +140,10 @@ class Cases:
         """One for each case, so that only those which are needed are decoded."""
         if self.examples.takes == "arrays":
             return list(self._archives(original))
+        if self.use.sees:
+            features = original.encode(self._of_media(self.examples.items[0]).feeds).outputs
+            count = next(iter(features.values())).shape[1]
+            return [partial(self._asked, *pair, count) for pair in zip(self.examples.items, cycle(_QUESTIONS))]
         make = self._of_text if self.examples.takes == "text" else self._of_media
         return [partial(make, example) for example in self.examples.items]
 
@@ -147,7 +168,23 @@ class Cases:
         spec = self.use.reader.signature.with_role(Role.IMAGE if example.kind == "image" else Role.AUDIO)[0]
         settings = self.settings
         array = pixels_of(example, settings, spec) if example.kind == "image" else features_of(example, settings)
-        return self._of_feeds(example, {spec.name: array})
+        given = {spec.name: array}
+        if patch := (settings.get("vision_config") or {}).get("patch_size"):
+            masks = (mask for mask in self.use.reader.signature.mask_inputs if "patch" in mask)
+            given |= {mask: np.ones((1, array.shape[2] // patch, array.shape[3] // patch)) for mask in masks}
+        return self._of_feeds(example, given)
+
+    def _asked(self, image: Example, question: str, features: int) -> Case:
+        """The prompt holds a place for each of the image's features."""
+        token, parts = image_token(self.settings), [{"type": "image"}, {"type": "text", "text": question}]
+        chat = Example(image.where, "chat", ({"role": "user", "content": parts},))
+        ids = self.tokenizer.encode(
+            chat if self.tokenizer.has_chat_template else Example(image.where, "text", question)
+        )
+        words = ids[0][0].tolist()
+        place = words.index(token) if token in words else 0
+        prompt = (*words[:place], *[token] * features, *(word for word in words[place:] if word != token))
+        return replace(self._of_media(image), prompt=prompt)
 
     def _of_feeds(self, example: Example, given: Feeds) -> Case:
         signature = self.use.reader.signature

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...models.export import Duty, Part
+from ...models.export import Part
 from ...models.signature import Axis, Kind, Role, Signature
 from ...runtime.decoding import has_cache
 from ...runtime.feeds import Feeds, Sample, fixed_size, sizes_of
@@ -15,7 +15,7 @@ from ...runtime.loaded_export import LoadedExport, Route
 from .cases import Case
 from .feeds import sliced
 from .splits import ENCODER_ROWS, Batch, Splits, tokens_in
-from .use import writes_text
+from .use import ENCODERS, writes_text
 
 _STEP_STRIDE, _MOST_STEP_BYTES = 4, 1 << 28
 _PROBE_BUDGET, _DECODER_PROBE_BUDGET = 512, 128  # tokens
@@ -25,8 +25,10 @@ _TYPICAL_PROMPT, _TYPICAL_STEPS = 256, 16
 
 def samples_of(part: Part, splits: Splits, cases: list[Case], original: LoadedExport) -> list[Sample]:
     """Without padding. Raises Refused."""
-    if not splits.use.writes or part.duty is Duty.ENCODER:
+    if not splits.use.writes or part.duty in ENCODERS:
         return [Sample(case.where, splits.joined([case]).feeds, from_user=True) for case in cases]
+    if splits.use.sees:
+        return [Sample(case.where, _seen_by(part, case, original), from_user=True) for case in cases]
     signature, samples, size = part.signature, [], 0
     only_steps = signature.with_role(Role.CROSS_PAST) and not signature.with_role(Role.CACHE_BRANCH)
     if not only_steps and fixed_size(signature, Axis.LENGTH) is None:
@@ -51,6 +53,16 @@ def _steps(part: Part, batch: Batch, tokens: np.ndarray, original: LoadedExport,
         decoding.feed(tokens[:, decoding.length : place])
         decoding.feed(tokens[:, place : place + 1])
         yield original.graph(part).last_feeds
+
+
+def _seen_by(part: Part, case: Case, original: LoadedExport) -> Feeds:
+    """The image's prompt and the reply in one run, but the reply alone for a step that never reads a prompt."""
+    route, tokens = original.routes[0], np.array([case.text])
+    decoding = original.decoding(route, original.encode(case.feeds), tokens.size)
+    only_replies = part is route.step and part.signature.with_role(Role.IDS)
+    for piece in np.split(tokens, [len(case.prompt)], axis=1) if only_replies else [tokens]:
+        decoding.feed(piece)
+    return _fetched(original.graph(part).last_feeds)
 
 
 def _fetched(feeds: Feeds) -> Feeds:
@@ -104,14 +116,14 @@ def do_job(splits: Splits, batch: Batch, loaded: LoadedExport, route: Route | No
     tokens, route = batch.tokens, route or loaded.routes[0]
     decoding = loaded.decoding(route, loaded.encode(batch.feeds), tokens.shape[1])
     decoding.feed(tokens[:, : batch.start])
-    if has_cache(route.step.signature) or splits.use.start:
+    if has_cache(route.step.signature) or splits.use.replies:
         for place in range(batch.start, tokens.shape[1]):
             decoding.feed(tokens[:, place : place + 1])
 
 
 def typical_feeds(part: Part, splits: Splits, batch: Batch, original: LoadedExport) -> Feeds:
     """Those of the graph's last run in the job. Raises Refused."""
-    if not splits.use.writes or part.duty is Duty.ENCODER:
+    if not splits.use.writes or part.duty in ENCODERS:
         return batch.feeds
     do_job(splits, batch, original, original.route_with(part))
     return _fetched(original.graph(part).last_feeds)

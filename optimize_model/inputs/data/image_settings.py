@@ -42,6 +42,9 @@ def understood(stated: dict[str, Any], model_type: str) -> dict[str, Any]:
     name = re.sub("(ImageProcessor|FeatureExtractor).*", "", kind).lower()
     if not name and model_type.replace("_", "") in _PROCESSORS:
         name = model_type.replace("_", "")
+    if name in ("idefics3", "smolvlm"):  # One tile with the whole image, as with do_image_splitting off.
+        kept = {key: value for key, value in stated.items() if re.search("rescale|normalize|mean|std|resample", key)}
+        name, stated = "vit", kept | {"size": stated["max_image_size"]["longest_edge"]}
     # Detectors pad the images of a batch to the largest, which does nothing to one image.
     idle = {"do_pad"} if name.endswith(("detr", "yolos")) or (name == "dpt" and "size_divisor" not in stated) else ()
     for key, value in stated.items():

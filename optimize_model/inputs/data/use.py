@@ -12,7 +12,9 @@ from ...models.signature import CARRIED, Axis, Kind, Role, Signature
 from ...runtime.decoding import logits_of
 from ...runtime.feeds import fixed_size, token_inputs
 from ...runtime.loaded_export import routes_of
+from ...runtime.vision_language import image_token
 
+ENCODERS = (Duty.ENCODER, Duty.IMAGE_ENCODER)
 _DRIVEN = (Role.IDS, Role.MASK, Role.POSITIONS, Role.CONTEXT, Role.CACHE_BRANCH, Role.AUDIO, Role.IMAGE, *CARRIED)
 
 
@@ -28,9 +30,19 @@ class Use:
     """The prompt of a decoder that reads an encoder. None stands for a token that the model chooses."""
 
     @property
+    def sees(self) -> bool:
+        """Whether it answers a prompt about an image."""
+        return self.writes and self.reader.duty is Duty.IMAGE_ENCODER
+
+    @property
+    def replies(self) -> bool:
+        """Whether it writes about what an encoder has read."""
+        return bool(self.start) or self.sees
+
+    @property
     def continues(self) -> bool:
         """Whether the data is the start of the text that is written."""
-        return self.writes and not self.start
+        return self.writes and not self.replies
 
     @property
     def takes(self) -> Literal["text", "image", "audio"] | None:
@@ -79,6 +91,21 @@ def use_of(export: Export) -> Use:
         if encoder and start and all(_follows(route.first.signature, encoder.signature) for route in routes):
             return Use(encoder, (encoder, *decoders), True, start)
     return single_run(encoder if encoder in export.parts and encoder else export.parts[0])
+
+
+def use_on_images(export: Export) -> Use | None:
+    """That of a vision-language model. Without images, its decoder may still write text."""
+    eye, routes = export.part(Duty.IMAGE_ENCODER), routes_of(export)
+    if eye is None or not routes or image_token(export.settings) is None:
+        return None
+    step, reader = routes[0].step, export.part(Duty.BACKBONE) or routes[0].first
+    is_whole = (
+        reader.signature.with_role(Role.EMBEDDINGS)
+        and (writes_text(reader.signature) or export.part(Duty.HEAD))
+        and (export.part(Duty.EMBEDDING) or _can_drive(step.signature))
+    )
+    others = map(export.part, (Duty.CONNECTOR, Duty.EMBEDDING, Duty.HEAD))
+    return Use(eye, tuple(dict.fromkeys([eye, *filter(None, others), reader, step])), True) if is_whole else None
 
 
 def require_whole_job(export: Export, use: Use) -> None:

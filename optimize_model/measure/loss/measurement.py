@@ -75,6 +75,13 @@ class OutputLoss:
         )
         return cls(task, loss, task.expected_loss(scores), task.flaw(scores), accuracy)
 
+    @property
+    def surely_lost(self) -> float:
+        """A few labels or replies that change among few are no proof."""
+        if self.task.counts or self.task.output == REPLIES:
+            return self.loss.interval[0] if self.loss.interval else 0
+        return self.loss.value
+
     def __str__(self) -> str:
         accuracy = self.accuracy
         return f"{accuracy.measure} of {accuracy.output!r} is {accuracy.loss:.3g} on {accuracy.count} {accuracy.unit}"
@@ -125,9 +132,7 @@ class Measurement:
         if any(bound > task.broken / self._margin for task, bound in allowed.items()):
             return None
         for found in self.losses:
-            # A few labels that change among few are no proof.
-            least = found.loss.interval[0] if found.task.counts and found.loss.interval else found.loss.value
-            if least * self._margin > found.task.broken:
+            if found.surely_lost * self._margin > found.task.broken:
                 return str(found)
             if found.flaw:
                 return f"in {found.task.output!r}, {found.flaw}"

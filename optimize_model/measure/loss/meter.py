@@ -14,8 +14,8 @@ from ...inputs.data import graph_samples
 from ...inputs.data.cases import Case, Cases, Origin
 from ...inputs.data.reading import Data
 from ...inputs.data.splits import Batch, Report, Split, Splits
-from ...inputs.data.use import with_encoder
-from ...models.export import Duty, Export, Part
+from ...inputs.data.use import ENCODERS, with_encoder, writes_text
+from ...models.export import Export, Part
 from ...runtime.feeds import Feeds, Sample
 from ...runtime.loaded_export import Files, LoadedExport
 from ...runtime.process import OutOfMemory, Refused, RuntimeMissing
@@ -101,7 +101,7 @@ class Meter:
         if part not in self._samples:
             with self._original() as original:
                 cases = self.splits.unwritten("calibration")
-                if not self.is_encoder(part):
+                if not self._is_encoder(part):
                     cases = self.splits.cases("calibration", original, self._step("writing text to calibrate on"))
                 self._samples[part] = graph_samples.samples_of(part, self.splits, cases, original)
         return self._samples[part]
@@ -109,7 +109,7 @@ class Meter:
     def padded(self, part: Part) -> list[Sample]:
         """A few batches of the same, where the graph is given padding."""
         splits = self.splits
-        if part is not splits.use.reader or (splits.use.writes and not self.is_encoder(part)):
+        if part is not splits.use.reader or (splits.use.writes and not self._is_encoder(part)):
             return []
         batches = [batch for batch in splits.batches(splits.unwritten("calibration")) if batch.cases[1:]]
         return [Sample(batch.where, batch.feeds, from_user=True) for batch in batches[:_PADDED_BATCHES]]
@@ -117,7 +117,7 @@ class Meter:
     def probes(self, part: Part) -> list[Sample]:
         """A few short samples of the calibration split, which can run many times."""
         if part not in self._probes:
-            if self.splits.use.writes and not self.is_encoder(part):
+            if self.splits.use.writes and not self._is_encoder(part):
                 with self._original() as original:
                     samples = graph_samples.samples_of(part, self.splits, self._few_written(original), original)
             else:
@@ -125,16 +125,19 @@ class Meter:
             self._probes[part] = graph_samples.probes_of(part.signature, samples)
         return self._probes[part]
 
-    def is_encoder(self, part: Part) -> bool:
-        """Whether a decoder reads this graph's outputs."""
-        return self.splits.use.writes and part.duty is Duty.ENCODER
+    def _is_encoder(self, part: Part) -> bool:
+        return self.splits.use.writes and part.duty in ENCODERS
+
+    def feeds_another(self, part: Part) -> bool:
+        """Whether its outputs are only a stage on the way to the job's."""
+        return self.splits.use.writes and not writes_text(part.signature)
 
     def distance(self, part: Part) -> GraphDistance:
         if part not in self._distances:
             feeds, settings = self.probes(part)[0].feeds, self._export.settings
             with self._original() as original:
                 outputs = original.graph(part).run(feeds)
-            if self.is_encoder(part):  # Every token's state counts, and no mean of them.
+            if self.feeds_another(part):  # Every token's state counts, and no mean of them.
                 tasks: list[Task] = [Numbers(part.signature, name, settings) for name in outputs]
             elif not (tasks := [task for task in tasks_of(part.signature, outputs, settings) if task.negligible]):
                 raise InputError("this model has no float output to calibrate by; give --sample-inputs, not --data")
@@ -186,7 +189,7 @@ class Meter:
         return LoadedExport(self._export, files, self._target, **settings)
 
     def _typical(self, original: LoadedExport, rows: int | None, length: int | None) -> Batch:
-        cases = self._few_written(original) if self.splits.use.start else self.splits.ordinary
+        cases = self._few_written(original) if self.splits.use.replies else self.splits.ordinary
         return graph_samples.typical_batch(self.splits, cases, rows, length)
 
     def _few_written(self, original: LoadedExport) -> list[Case]:

@@ -96,7 +96,7 @@ class Scorer:
             signature = use.parts[-1].signature
             if kind == REPLIES:
                 tasks: list[Task] = [(Transcripts if use.takes == "audio" else Replies)(signature, REPLIES, settings)]
-                tasks = tasks if use.start else []
+                tasks = tasks if use.replies else []
             elif kind == _RUN:
                 tasks = tasks_of(signature, seen.outputs, settings)
             else:
@@ -125,7 +125,7 @@ class Scorer:
             yield _Seen(
                 _RUN, {}, {name: np.asarray(decoding.outputs[name]) for name in others if name in decoding.outputs}
             )
-        if use.start or self.metric:
+        if use.replies or self.metric:
             yield _Seen(REPLIES, {}, {REPLIES: self._replies(batch, loaded, route, encoded, is_original)})
 
     def _other_outputs(self, route: Route) -> list[str]:
@@ -136,7 +136,7 @@ class Scorer:
         self, batch: Batch, loaded: LoadedExport, route: Route, encoded: Encoded, is_original: bool
     ) -> np.ndarray:
         splits, prompts = self.splits, [case.prompt for case in batch.cases]
-        if is_original and splits.use.start:
+        if is_original and splits.use.replies:
             texts = [list(case.text) for case in batch.cases]
         else:
             decoding = loaded.decoding(route, encoded, splits.source.room)

@@ -385,3 +385,18 @@ def test_each_model_decodes_from_its_own_states():
     }}"""
     result = check(model(text.format(1.0)), model(text.format(1.00015)))
     assert result.status == "failed" and "decode step 1" in result.reason
+
+
+def test_a_mask_of_patches_follows_the_image_and_marks_its_padding():
+    text = """(float[B,"3",H,W] pixel_values, bool[B,R,C] patch_attention_mask) => (float[B,N,1] y)
+        <int64[3] flat = {{0, -1, 1}}> {{
+        patches = Conv<strides=[8, 8]>(pixel_values, w) x = Reshape(patches, flat)
+        m = Cast<to=1>(patch_attention_mask) real = Reshape(m, flat) y = {}(x, real) }}"""
+    original, zeroed = (model(text.format(name)) for name in ("Add", "Mul"))
+    zeroed.graph.node.insert(4, onnx.helper.make_node("Add", ["x", "real"], ["sum"]))
+    zeroed.graph.node[5].input[0] = "sum"
+    for each in (original, zeroed):
+        each.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((1, 3, 8, 8), np.float32), "w"))
+    result = check(original, zeroed, padding_zeroed=True)
+    assert (result.status, result.samples) == ("passed", 4)
+    assert "right padding" in check(original, zeroed).reason

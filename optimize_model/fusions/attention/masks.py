@@ -25,6 +25,14 @@ class Mask:
     window: int = 0  # how many keys a causal query sees at most
     fill: float | None = None  # what a padding key's score gets
 
+    def attributes(self, dtype: ir.DataType) -> dict[str, float | None]:
+        """Those of `core.Attention`."""
+        return {
+            "causal": int(self.causal),
+            "window": self.window,
+            "fill": self.fill and max(self.fill, float(dtype.min)),
+        }
+
 
 def read_mask(g: Builder, bias: ir.Value, dims: Shape) -> Mask | None:
     """`dims` are (batch, heads, queries, keys)."""

@@ -32,9 +32,8 @@ def append_to_widened_cache(g: Builder, node: ir.Node) -> Replacement | None:
     if bias is not None and key_mask is None and not attribute(node, "causal"):
         dims = (batch, attribute(node, "heads"), queries, facts.shape(joins[0].outputs[0])[2])
         bias, mask = cheapest_mask(g, bias, dims, generates=True, splits=not attribute(node, "guarded"))
-        key_mask, fill = mask.keys, mask.fill and max(mask.fill, float(dtype.min))
-        settings |= {"causal": int(mask.causal), "window": mask.window, "fill": fill}
-        settings |= {"guarded": 0} if bias is None else {}
+        key_mask = mask.keys
+        settings |= mask.attributes(dtype) | ({"guarded": 0} if bias is None else {})
     pasts = [g.cast(operands(join)[0], dtype) for join in joins]
     news = [g.cast(side_by_side(g, operands(join)[1]), dtype) for join in joins]
     inputs = (query, *news, bias and g.reshape(bias, aligned(bias, 4)), key_mask)

@@ -80,9 +80,7 @@ def write(g: Builder, block: Block, result_type: ir.DataType) -> tuple[View, dic
         kv_heads=heads.kv_count,
         scale=abs(block.scale),
         softcap=float(block.softcap),
-        causal=int(mask.causal),
-        window=mask.window,
-        fill=None if mask.fill is None else max(mask.fill, float(dtype.min)),
+        **mask.attributes(dtype),
         guarded=int(guarded and bias is not None),
         sinks=block.sink and by_head(heads.scores(block.sink), heads.count),
     )

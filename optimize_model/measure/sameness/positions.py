@@ -25,6 +25,9 @@ class Layout(NamedTuple):
 def read_layouts(signature: Signature, runs: Sequence[tuple[Feeds, Outputs]]) -> dict[str, Layout]:
     """An axis holds rows or tokens when its size follows theirs in every run. Declared output shapes often lie."""
     sizes = [sizes_of(signature, feeds) for feeds, _ in runs]
+    for known, (feeds, _) in zip(sizes, runs):
+        if (real := real_tokens(signature, feeds)) is not None:  # an image's patches are its tokens
+            known.setdefault(Axis.TOTAL, real.shape[1])
     caches = {spec.present: spec for spec in signature.inputs if spec.present and Axis.BATCH in spec.axes}
     layouts = {}
     for name in runs[0][1]:
@@ -38,6 +41,8 @@ def real_tokens(signature: Signature, feeds: Feeds, at_source: bool = False) -> 
     """The (batch, tokens) mask of the feeds."""
     for spec in signature.with_role(Role.MASK):
         mask = feeds.get(spec.name)
+        if mask is not None and spec.axes[-1] is Axis.WIDTH and spec.patch > 1 and not at_source:
+            return (mask != 0).reshape(len(mask), -1)
         if (
             mask is not None
             and mask.ndim > 1

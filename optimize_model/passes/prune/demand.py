@@ -28,6 +28,7 @@ Position: TypeAlias = int | ir.Value
 # The positions that are read even if they are padding; or else why any may be read.
 Demand: TypeAlias = frozenset[Position] | str
 REAL_ONLY: Demand = frozenset()
+_BY_POSITION = ("Gather", "core.Attention", "core.Rotary")  # understood only with the tokens on axis 1
 
 
 class Demands:
@@ -43,11 +44,16 @@ class Demands:
         self._fills: dict[ir.Value, float | None] = {}
         self.of: dict[ir.Node, Demand] = {}
         for node in reversed(program.graph):
-            if all(map(self.has_tokens, node.outputs[: 1 if op(node) == "core.Attention" else None])):
+            if all(map(self._token_axis, node.outputs[: 1 if op(node) == "core.Attention" else None])):
                 self.of[node] = _joined(demand for value in node.outputs for demand in self._on(value))
 
     def has_tokens(self, value: ir.Value) -> bool:
-        return (facts.fact(value).shape or ())[:2] == self.tokens
+        return self._token_axis(value) == 1
+
+    def _token_axis(self, value: ir.Value) -> int | None:
+        """A single key head may lie between the batch and the length."""
+        dims, (batch, length) = facts.fact(value).shape or (), self.tokens
+        return 1 if dims[:2] == (batch, length) else 2 if dims[:3] == (batch, 1, length) else None
 
     def fill_of(self, attention: ir.Node) -> float | None:
         """The most that a padded key's score gets added; None if the attention does not mask by this mask."""
@@ -70,7 +76,11 @@ class Demands:
 
     def _by(self, reader: ir.Node, slot: int) -> Demand | None:
         name = op(reader)
-        if name in ("Shape", "Size") or self._masks(reader, slot):
+        if name in ("Shape", "Size"):
+            return REAL_ONLY
+        if not self.has_tokens(operands(reader)[slot]):
+            return self.of.get(reader) if name not in _BY_POSITION and self._keeps_tokens(reader, slot) else None
+        if self._masks(reader, slot):
             return REAL_ONLY
         if name == "core.Attention" and slot in (KEY, VALUE):
             return self._as_key(reader) if facts.rank(operands(reader)[slot]) == 3 else None
@@ -86,7 +96,8 @@ class Demands:
             return slot == 0
         if op(reader) == "Gather":
             return slot == 0 and facts.axis_of(reader, 0) > 1
-        return reader in self.of and all((row_inputs(reader, axis) or {}).get(slot) == axis for axis in (0, 1))
+        axes = {0: 0, self._token_axis(reader.outputs[0]) or 1: self._token_axis(operands(reader)[slot])}
+        return reader in self.of and all((row_inputs(reader, at) or {}).get(slot) == own for at, own in axes.items())
 
     def _as_key(self, attention: ir.Node) -> Demand | None:
         if (fill := self.fill_of(attention)) is None or optional(attention, PAST_KEY) is not None:

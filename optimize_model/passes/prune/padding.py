@@ -164,8 +164,7 @@ def flag_causality(g: Builder, node: ir.Node) -> Replacement | None:
     rest, mask = cheapest_mask(g, bias, (batch, attribute(node, "heads"), queries, queries), True, splits=False)
     if rest is not None or not mask.causal:
         return None
-    fill = mask.fill and max(mask.fill, float(facts.dtype(query).min))
-    return g.copy(node, query, key, value, None, mask.keys, causal=1, window=mask.window, fill=fill, guarded=0)
+    return g.copy(node, query, key, value, None, mask.keys, guarded=0, **mask.attributes(facts.dtype(query)))
 
 
 def packing_of(node: ir.Node) -> Packing | None:

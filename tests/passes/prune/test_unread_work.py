@@ -165,6 +165,12 @@ def test_a_mask_may_have_more_rows_than_the_batch(start, skips):
     assert_same(model, rewritten(model).model, feeds)
 
 
+@pytest.mark.parametrize(("axis", "skips"), [(-1, True), (2, False)])
+def test_a_single_key_head_may_come_before_the_tokens(axis, skips):
+    head = f"z = Unsqueeze(x2, second)  n = Softmax<axis={axis}>(z)  x3 = Squeeze(n, second)"
+    assert ("padding-skipped" in checked(encoder(f"{head} {POOLED.replace('x2', 'x3')}")).codes) == skips
+
+
 TIED = "e = Gather(table, ids); h = Tanh(e); head = Transpose(table); logits = MatMul(h, head);"
 
 

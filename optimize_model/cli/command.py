@@ -79,6 +79,9 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
     help="List the fusions and rules, and exit.",
 )
 @_switch("--gemm-fast-gelu", help="Write GemmFastGelu, which has no CPU or CUDA kernel.")
+@_switch("--fastest", help="Search every form on this machine, and write the fastest within --max-loss.")
+@click.option("--time-limit", metavar="SECONDS", type=float, help="Stop the search then, and write the best so far.")
+@click.option("--plot", metavar="FILE.svg", type=path, help="Draw speed against loss for what --fastest tried.")
 @click.option("--quantize", type=click.Choice(["int8", "int4"]), help="Quantize the weights. int4 is for decoders.")
 @click.option("--keep-float", metavar="PATTERN", multiple=True, help="Do not quantize layers with this in their name.")
 @click.option(
@@ -93,7 +96,7 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
     "--max-loss",
     metavar="LOSS",
     type=float,
-    help="Write the cheapest model within this loss (KL, 1 - cosine, labels changed, PSNR), or fail.",
+    help="The most loss (KL, 1 - cosine, labels changed, PSNR) to allow. With no lossy flag it means --fastest.",
 )
 @_switch("--float16", help="Compute in half precision, for GPUs.")
 @_switch("--float16-io", help="The same, with float16 inputs and outputs.")

@@ -80,6 +80,9 @@ class Display:
     def warning(self, message: str) -> None:
         self._line("warning", message, "yellow", self._err)
 
+    def advice(self, message: str) -> None:
+        self._line("next", message, "bold")
+
     def error(self, message: str) -> None:
         self._line("error", message, "bold red", self._err)
 
@@ -168,6 +171,8 @@ class Display:
                 self.accuracy(accuracy)
             for layer in accuracy["costliest_layers"][: None if self._verbose else _LAYERS_SHOWN]:
                 self._line("  costliest", f"about {layer['share']:.0%} of the loss: {layer['node']}, {layer['form']}")
+        if search := result["search"]:
+            self._search(search)
         if timing := result["timing"]:
             self._timing(timing)
 
@@ -183,6 +188,18 @@ class Display:
     def accuracy(self, accuracy: dict[str, Any], title: str = "accuracy") -> None:
         for label, line in accuracy_lines(accuracy, title):
             self._line(label, line)
+
+    def _search(self, search: dict[str, Any]) -> None:
+        figures = (Column(title, justify="right") for title in ("Speed", search["measure"] or "Loss", "Size"))
+        table = Table("Tried", *figures, "", box=box.ROUNDED, border_style="dim")
+        for trial in search["trials"]:
+            speed = "not timed" if trial["speed"] is None else f"{trial['speed']:.2f}x"
+            loss = "does not run" if trial["loss"] is None else f"{trial['loss']:.2g}" if trial["share"] else ""
+            style = "bold green" if trial["outcome"] == "shipped" else None
+            table.add_row(trial["name"], speed, loss, decimal(trial["size"]), trial["outcome"], style=style)
+        self._out.print(table)
+        if search["bounds"]:
+            self._line("bound", "; ".join(search["bounds"]))
 
     def _timing(self, timing: dict[str, Any]) -> None:
         times = f"{_milliseconds(timing['before_ms'])} before, {_milliseconds(timing['after_ms'])} after"

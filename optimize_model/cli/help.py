@@ -11,7 +11,7 @@ from .comparing import compare
 _GROUPS = {
     "--target": "Where the model will run",
     "--type": "Fusions",
-    "--quantize": "Precision (lossy)",
+    "--fastest": "Precision (lossy)",
     "--genai": "Inputs, outputs and generation",
     "--no-verify": "Verification",
     "--benchmark": "Timing",

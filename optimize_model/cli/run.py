@@ -11,6 +11,7 @@ from ..deliver.result import Outcome
 from ..deliver.run import run
 from ..progress import Progress
 from ..storage import make_folder
+from .advice import next_step
 from .display import Display
 
 
@@ -40,4 +41,6 @@ def run_command(*, quiet: bool, verbose: bool, make_parents: bool, notices: list
         display.error(str(failure))
     if call.is_folder and not call.writes_genai_folder:
         display.summary([*map(as_entry, report.outcomes)], report.copied)
+    if advice := next_step(call, report.outcomes):
+        display.advice(advice)
     return report.exit_status

@@ -23,9 +23,10 @@ from ..passes import tradeoffs
 from ..runtime.session import installed_version
 from ..search.request import Request
 from ..targets import Target
+from .plot import check_plot
 from .replay import stored_configs
 
-_PATHS = ("source", "output", "sample_inputs", "data", "report", "config", "draft")
+_PATHS = ("source", "output", "sample_inputs", "data", "report", "config", "plot", "draft")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Call:
     jobs: int
     report: Path | None
     draft: Path | None
+    plot: Path | None
     options: dict[str, Any]
     """The arguments as the report shows them."""
 
@@ -60,6 +62,12 @@ class Call:
         configs = {None: config} if given["config"] is None else stored_configs(given["config"], config)
         configs = {path: _for_this_machine(tradeoffs.settled(found)) for path, found in configs.items()}
         workload = Workload(given["threads"], given["batch"], given["length"], padded=options.remove_padding)
+        if given["max_loss"] is not None and given["config"] is None and tradeoffs.tolerance(configs[None]) is None:
+            given["fastest"] = True
+        if given["plot"]:
+            if not given["fastest"]:
+                raise OptionError("--plot draws what --fastest tried; pass that too")
+            check_plot(given["plot"])
         asked = {field.name: given[field.name] for field in dataclasses.fields(Request) if field.name in given}
         request = Request(**asked, workload=workload, replays=given["config"] is not None)
         for found in configs.values():
@@ -73,7 +81,16 @@ class Call:
             given["data"] = "<samples>"
         shown = {name: _plain(value) for name, value in sorted((given | vars(options)).items())}
         return cls(
-            source, output, configs, request, given["dry_run"], given["jobs"], given["report"], given["draft"], shown
+            source,
+            output,
+            configs,
+            request,
+            given["dry_run"],
+            given["jobs"],
+            given["report"],
+            given["draft"],
+            given["plot"],
+            shown,
         )
 
     @property

@@ -22,7 +22,7 @@ from ..notes import Note, warning
 from ..progress import Progress
 from ..runtime.loaded_export import Files
 from ..runtime.process import OutOfMemory, free_dropped_sessions
-from ..runtime.session import has_gpu, installed_version
+from ..runtime.session import installed_version
 from ..storage import check_writable, side_files, write_atomically
 from ..storage.parsing import reading
 from ..targets import Target
@@ -122,9 +122,7 @@ def _time(found: Compared, meter: Meter, first: Export, files: Files | Export, s
     sizes = stopwatch.workload.batch, stopwatch.workload.length
     try:
         if not meter.obstacle:
-            if stopwatch.target.on_gpu and not has_gpu():
-                raise NotTimed("timing a model for CUDA needs a GPU")
-            jobs = [meter.job(side, stopwatch.threads, *sizes) for side in ({}, files)]
+            jobs = [stopwatch.warmed(meter.job(side, stopwatch.threads, *sizes)) for side in ({}, files)]
             found.timing = benchmark_job(stopwatch, jobs[0], jobs[1], meter.describe_job(*sizes))
         elif len(first.parts) == 1 and not isinstance(files, Export):
             found.timing = benchmark(stopwatch, first.parts[0].source, files[first.parts[0]])

@@ -6,15 +6,16 @@ import contextlib
 import errno
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ..config import Config
 from ..errors import InternalError, NotFusedError, OptimizeError, OptionError, OutputError, VerificationError
 from ..measure.loss import Meter
 from ..measure.sameness.result import NOT_MEASURED
-from ..measure.timing import NotTimed, benchmark
+from ..measure.timing import NotTimed, Timing, benchmark
 from ..models.export import Export, Part, Source
 from ..notes import Note, warning
 from ..passes import tradeoffs
@@ -23,6 +24,7 @@ from ..progress import Progress
 from ..runtime.process import free_dropped_sessions
 from ..search.calibration import costliest_layers
 from ..search.candidate import Build, Candidate
+from ..search.contest import final_timing
 from ..search.loop import search
 from ..search.loss import held_out_finding
 from ..search.original import Original
@@ -67,7 +69,7 @@ def make(deliverable: Deliverable, call: Call, progress: Progress) -> list[Outco
             files.callback(free_dropped_sessions)
             results: dict[Build, Result] = {}
             for export in deliverable.exports:
-                best = search(_first_candidate(deliverable, export, call, progress, files), call.request)
+                best = search(_first_candidate(deliverable, export, call, progress.afresh(), files), call.request)
                 _judge(best, outcomes, results)
             deliverable.complete(results, call, progress)
             if not call.dry_run:
@@ -118,7 +120,7 @@ def _first_candidate(
     first = Candidate(tuple(builds))
     if request.data is not None:
         builds[0].original.notes.append(Note("data-read", f"read {meter.describe()}"))
-    if request.max_loss is not None and not meter.has("held-out"):
+    if request.max_loss is not None and not request.fastest and not meter.has("held-out"):
         raise OptionError(f"--max-loss cannot be measured: {meter.obstacle or '--data holds one sample; give more'}")
     is_fitted = not request.replays and (request.data is not None or request.max_loss is not None)
     return first.calibrated() if is_fitted else first
@@ -136,8 +138,10 @@ def _judge(best: Candidate, outcomes: Mapping[Part, Outcome], results: dict[Buil
                 result.verification = replace(build.verdict, reason="")
         elif best.is_measured and not best.failure:
             _admit_unmeasured(build, result, finding.obstacle or "the job does not run this graph")
-        if request.is_timed and not best.failure:
-            _time(build, result)
+        if not best.failure and (request.benchmark if request.fastest else request.is_timed):
+            _time(result, partial(_time_graph, build))
+        elif not best.failure and original.standings:
+            _time(result, partial(final_timing, best))
         subject = f"{outcomes[original.part].input}: " if len(outcomes) > 1 else ""
         if build.verdict.status == "failed":
             raise VerificationError(f"{subject}results differ: {best.failure}", result)
@@ -166,12 +170,14 @@ def _admit_unmeasured(build: Build, result: Result, obstacle: str) -> None:
         result.verification = replace(result.verification, status="unverified", reason=reason)
 
 
-def _time(build: Build, result: Result) -> None:
+def _time_graph(build: Build) -> Timing:
     original = build.original
+    return benchmark(original.stopwatch, original.part.source, build.path, original.progress.step("timing"))
+
+
+def _time(result: Result, timing: Callable[[], Timing]) -> None:
     try:
-        result.timing = benchmark(
-            original.stopwatch, original.part.source, build.path, original.progress.step("timing")
-        )
+        result.timing = timing()
         result.coded_notes += result.timing.warnings()
     except NotTimed as obstacle:
         result.coded_notes.append(warning("not-timed", f"not timed: {obstacle}"))

@@ -97,6 +97,7 @@ def _result(result: Result) -> dict[str, Any]:
         },
         "timing": result.timing and dataclasses.asdict(result.timing),
         "accuracy": result.accuracy and dataclasses.asdict(result.accuracy),
+        "search": result.search and dataclasses.asdict(result.search),
         "changes": result.changes,
         "notes": result.notes,
         "warnings": result.warnings,

@@ -21,6 +21,7 @@ from ..notes import Note, warning
 from ..passes import tradeoffs
 from ..runtime.session import installed_version
 from ..search.candidate import Build
+from ..search.contest import Standings
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Result:
     timing: Timing | None = None
     accuracy: Accuracy | None = None
     """What a lossy flag cost the whole job, so the same for all graphs of an export."""
+    search: Standings | None = None
+    """What --fastest tried."""
     seconds: float = 0.0
     model: onnx.ModelProto | None = field(default=None, repr=False)
     """The optimized model, if it was not asked for as a file."""
@@ -119,6 +122,7 @@ def describe(build: Build) -> Result:
         ],
         config=config,
         verification=build.verdict,
+        search=original.standings,
     )
 
 

@@ -14,6 +14,7 @@ from ..storage import check_writable, is_among, make_folder, write_atomically
 from . import folders, genai
 from .call import Call
 from .deliverable import Deliverable, make
+from .plot import write_plot
 from .report import Report, is_report
 from .result import Outcome
 from .workers import make_all
@@ -40,6 +41,9 @@ def run(call: Call, progress: Progress, finished: Listener = lambda outcomes: No
         report.outcomes = make(Deliverable([export], {export.parts[0]: call.output}), call, progress)
         finished(report.outcomes)
     report.seconds = time.perf_counter() - started
+    searches = [(Path(found.input).name, found.result and found.result.search) for found in report.outcomes]
+    if call.plot and (drawn := [(name, standings) for name, standings in searches if standings]):
+        write_plot(call.plot, drawn)
     if call.report:
         write_atomically(call.report, report.to_json())
     return report
@@ -68,12 +72,13 @@ def _run_folder(call: Call, report: Report, progress: Progress, finished: Listen
 
 
 def _check_report(call: Call, files: list[Path], models: list[Path]) -> None:
-    """It must not replace a file that is read or written, unless that is an earlier report."""
-    if (report := call.report) is None:
-        return
+    """Neither it nor the plot may replace a file that is read or written, unless that is an earlier report."""
     sides = [path.with_name(path.name + ending) for path in models for ending in ("_data", ".data") if path.name]
-    needed = [*files, *models, *sides, *folders.weights_of(models), *call.files_given]
-    if report.suffix.lower() == ".onnx" or (is_among(report, needed) and not is_report(report)):
-        raise OptionError(f"--report would overwrite {str(report)!r}; give it a .json file of its own")
-    if report.parent.exists() or not is_among(report.parent, {path.parent for path in files}):
-        check_writable(report)
+    for flag, path in {"--report": call.report, "--plot": call.plot}.items():
+        if path is None:
+            continue
+        needed = [*files, *models, *sides, *folders.weights_of(models), *call.files_given]
+        if path.suffix.lower() == ".onnx" or (is_among(path, needed) and not is_report(path)):
+            raise OptionError(f"{flag} would overwrite {str(path)!r}; give it a file of its own")
+        if path.parent.exists() or not is_among(path.parent, {file.parent for file in files}):
+            check_writable(path)

@@ -101,12 +101,25 @@ class Stopwatch:
         self.threads = workload.threads or _cores()
         self.sample: Sample | None = None
 
-    def load(self, model: Path | onnx.ModelProto) -> Loaded:
+    @property
+    def label(self) -> str:
+        assert self.sample is not None
+        return self.sample.label + _padding_in(self.sample.feeds, self.signature)
+
+    def check_target(self) -> None:
+        if self.target.on_gpu and not has_gpu():
+            raise NotTimed("timing a model for CUDA needs a GPU; run this with optimize-model[gpu] where there is one")
+
+    def warmed(self, job: Timed) -> Timed:
+        """A job loads its graphs in its first run."""
+        self.check_target()
         with _explaining_obstacles():
-            if self.target.on_gpu and not has_gpu():
-                raise NotTimed(
-                    "timing a model for CUDA needs a GPU; run this with optimize-model[gpu] where there is one"
-                )
+            job()
+        return job
+
+    def load(self, model: Path | onnx.ModelProto) -> Loaded:
+        self.check_target()
+        with _explaining_obstacles():
             edits = [fix_noise] if self.signature.random else []  # noise can decide how much work there is
             session = Session(model, self.target, edits, threads=self.threads)
             if self.sample is None and self._user_inputs:
@@ -128,10 +141,10 @@ class Stopwatch:
                 before, after = [timed() for timed in (first, second)[::order]][::order]
             yield before, after
 
-    def gain(self, first: Timed, second: Timed, threshold: float) -> float:
+    def gain(self, first: Timed, second: Timed, threshold: float, seconds: float = 2 * _SECONDS) -> float:
         """How many times faster the second is. Stops once it is clear on which side of the threshold that lies."""
         ratios: list[float] = []
-        for before, after in self.rounds(first, second, 2 * _SECONDS):
+        for before, after in self.rounds(first, second, seconds):
             ratios.append(before / after)
             lead = sum(1 if ratio >= threshold else -1 for ratio in ratios)
             if lead**2 >= _CLEAR_LEAD * len(ratios):
@@ -164,15 +177,11 @@ def benchmark(
     progress("profiling")
     with _explaining_obstacles():
         shares = [_shares(side.session.profile(side.feeds)) for side in (first, second)]
-    assert stopwatch.sample is not None
-    label = stopwatch.sample.label + _padding_in(stopwatch.sample.feeds, stopwatch.signature)
-    return _summed_up(times, label, stopwatch.threads, shares)
+    return _summed_up(times, stopwatch.label, stopwatch.threads, shares)
 
 
 def benchmark_job(stopwatch: Stopwatch, original: Timed, optimized: Timed, label: str) -> Timing:
-    with _explaining_obstacles():
-        for timed in (original, optimized):
-            timed()  # loads the graphs
+    """Both have been warmed."""
     return _summed_up(list(stopwatch.rounds(original, optimized, _SECONDS)), label, stopwatch.threads, [{}, {}])
 
 

@@ -89,3 +89,12 @@ def ports_of(signature: Signature) -> Ports:
 
 def _first(signature: Signature, role: Role) -> Input | None:
     return next(iter(signature.with_role(role)), None)
+
+
+def speculation_obstacle(signature: Signature) -> str | None:
+    """Why GenAI cannot speculate with this decoder."""
+    if signature.with_role(Role.CROSS_PAST):
+        return "GenAI does not speculate for an encoder-decoder"
+    if signature.with_role(Role.STATE):
+        return "a recurrent state cannot take back a wrong guess"
+    return None

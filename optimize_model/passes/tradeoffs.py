@@ -128,7 +128,15 @@ def tolerance(config: Config) -> float | None:
 def exact(config: Config) -> Config:
     """The same rewrites in full precision."""
     return replace(
-        config, quantize=None, scheme=None, kv_cache=None, float16=False, float16_io=False, calibrated=False, level=None
+        config,
+        quantize=None,
+        scheme=None,
+        kv_cache=None,
+        float16=False,
+        float16_io=False,
+        calibrated=False,
+        level=None,
+        fitted_to=(),
     )
 
 

@@ -46,7 +46,8 @@ class Build:
     """Whether its passes are too small a matter to show as progress."""
 
     def rival(self, config: Config | None = None, step_limit: int | None = None) -> Build:
-        return Build(self.original, tradeoffs.settled(config or self.config), step_limit, is_trial=True)
+        build = Build(self.original, tradeoffs.settled(config or self.config), step_limit, is_trial=True)
+        return build if step_limit is not None else self.original.builds.setdefault(build.config, build)
 
     @cached_property
     def written(self) -> Written:
@@ -129,7 +130,7 @@ class Candidate:
     def is_measured(self) -> bool:
         """Whether its loss is asked for. Verification bounds what the lossy flags cost, but for --quantize."""
         request, configs = self.builds[0].original.request, [build.config for build in self.builds]
-        is_asked = request.data is not None or request.max_loss is not None
+        is_asked = request.data is not None or request.max_loss is not None or request.fastest
         if is_asked and any(map(tradeoffs.tolerance, configs)):
             return True
         return request.verify and any(config.quantize for config in configs)

@@ -6,11 +6,14 @@ import contextlib
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ..config import Config
 from ..errors import InputError
 from ..inputs.user_inputs import read_arrays
 from ..measure.calibration import Calibration
@@ -29,6 +32,10 @@ from ..runtime.session import newest_opset
 from ..storage import load_model, scratch_folder, stored_size
 from ..targets import Target
 from .request import Request
+
+if TYPE_CHECKING:
+    from .candidate import Build
+    from .contest import Standings
 
 _VERIFIED_SAMPLES = 4
 
@@ -51,6 +58,9 @@ class Original:
         """What builds are compared with: the source, unless the runtime computes that wrongly."""
         self.notes: list[Note] = []
         """What the search did, for the report."""
+        self.standings: Standings | None = None
+        self.builds: WeakValueDictionary[Config, Build] = WeakValueDictionary()
+        """Those that are still in use, so that none is made twice."""
         self.calibrations: dict[object, Calibration | None] = {}
         self._references: dict[object, Reference] = {}
         self._own_texts: dict[object, Reference | None] = {}

@@ -34,6 +34,8 @@ class Request:
     require_fused: bool = False
     benchmark: bool = False
     tune: bool = False
+    fastest: bool = False
+    time_limit: float | None = None
     workload: Workload = field(default_factory=Workload)
     replays: bool = False
     """The Config is final: it is checked, and never amended."""
@@ -52,19 +54,18 @@ class Request:
             self._check_replay(config)
         if self.data is None and (self.data_field or self.data_label):
             raise OptionError("--data-field and --data-label pick from --data; pass that too")
-        if self.max_loss is None:
-            return
-        if not math.isfinite(self.max_loss) or self.max_loss <= 0:
-            raise OptionError("--max-loss must be a number above 0")
-        if tradeoffs.tolerance(config) is None:
-            raise OptionError("--max-loss bounds what a lossy flag costs; pass --quantize or --float16 too")
+        for name in ("max_loss", "time_limit"):
+            if (number := getattr(self, name)) is not None and not 0 < number < math.inf:
+                raise OptionError(f"{tradeoffs.flag(name)} must be a number above 0")
+        if self.time_limit and not (self.fastest or self.tune):
+            raise OptionError("--time-limit bounds a search; pass --fastest too, or --tune")
 
     def inputs_given(self) -> list[str]:
         return [tradeoffs.flag(name) for name in ("data", "sample_inputs") if getattr(self, name) is not None]
 
     def _check_replay(self, config: Config) -> None:
-        if self.tune:
-            raise OptionError("--config repeats a result without a search; leave --tune out")
+        if self.tune or self.fastest:
+            raise OptionError("--config repeats a result without a search; leave --tune and --fastest out")
         if missing := [flag for flag in config.fitted_to if flag not in self.inputs_given()]:
             raise OptionError(f"the result in --config was fitted to {missing[0]}; pass the same {missing[0]} again")
 
@@ -72,8 +73,8 @@ class Request:
         for name in ("threads", "batch", "length"):
             if (size := getattr(self.workload, name)) is None:
                 continue
-            if not self.is_timed:
-                raise OptionError(f"--{name} sets what is timed; pass --benchmark too, or --tune")
+            if not self.is_timed and not self.fastest:
+                raise OptionError(f"--{name} sets what is timed; pass --benchmark too, --tune or --fastest")
             if size < 1:
                 raise OptionError(f"--{name} must be 1 or more")
             if self.sample_inputs and name != "threads":

@@ -10,9 +10,12 @@ from ..config import EVERYTHING, Config
 from ..measure.timing import NotTimed
 from ..notes import Note, warning
 from ..passes import tradeoffs
+from ..passes.table import names_after_quantizing
 from .candidate import Build, Candidate
 
 _MIN_GAIN = 1.01
+# The other forms are those of float32 products, and norms stay plain beside integers anyway.
+_BESIDE_INTEGERS = {"pack-projections", "skip-full-mask", "fuse-attention", "bias-gelu", "unread-padding"}
 
 
 class Alternative(NamedTuple):
@@ -34,7 +37,8 @@ _ALTERNATIVES = (
     Alternative(("MatMul", "Gemm"), enable=("linear-as-conv",)),
     _without("skip-layer-norm"),
     Alternative(("pack-projections", "Attention"), ("pack-projections",)),
-    Alternative(("Attention", "MultiHeadAttention"), ("pack-projections",), ("skip-full-mask",)),
+    Alternative(("Attention",), ("pack-projections",), ("skip-full-mask",)),
+    Alternative(("MultiHeadAttention",), enable=("skip-full-mask",)),
     Alternative(("attention",), ("fuse-attention",)),
     *map(_without, ("embed-layer-norm", "bias-gelu", "winograd", "upsample-conv", "conv-segments")),
     Alternative(("Conv",), enable=("lift-conv",)),
@@ -46,15 +50,27 @@ def tune(best: Candidate) -> Iterator[Candidate]:
     """Tries each alternative in turn against the fastest build so far, and that at last against the original."""
     for at in range(len(best.builds)):
         original, start = best.builds[at].original, best.builds[at].config
+        if original.request.fastest and not _is_worth_tuning(best.builds[at]):
+            continue
         try:
             for build in _faster_builds(best.builds[at]):
                 yield (best := best.swapped(build))
         except NotTimed as obstacle:
             original.notes.append(warning("not-tuned", f"not tuned: {obstacle}"))
             continue
+        if original.request.fastest:
+            continue
         flags = _flags(best.builds[at].config, start)
         repeat = f"pass {flags} in place of --tune" if flags else "leave --tune out"
         original.notes.append(Note("tuning-flags", f"tuning: for the same bytes without timing, {repeat}"))
+
+
+def _is_worth_tuning(build: Build) -> bool:
+    """A quantized decoder's time goes into reading its weights, whatever the form of the rest."""
+    original = build.original
+    if original.target.in_browser or (original.meter.parts and original.part not in original.meter.parts):
+        return False
+    return not (build.config.quantize and original.signature.causal)
 
 
 def _faster_builds(best: Build) -> Iterator[Build]:
@@ -90,6 +106,15 @@ def _is_open(alternative: Alternative, best: Build) -> bool:
     config, rules = best.config, best.written.rewritten.rules
     changed = alternative.applied(config)
     if changed == config or set(changed.enable) & set(changed.disable):
+        return False
+    if (
+        best.original.request.fastest
+        and config.quantize
+        and not {*alternative.disable, *alternative.enable} <= _BESIDE_INTEGERS
+    ):
+        return False
+    # Each calibration takes longer than all the rest of the search.
+    if config.calibrated and best.original.request.fastest and not names_after_quantizing() >= {*alternative.disable}:
         return False
     # Packing needs fused attention, and a generated workload has no padding to show what packing gains.
     is_unseen = best.original.samples is None and "unread-padding" in rules

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ..errors import OptionError
 from .operators import OPERATORS
+from .operators.attention_forms import INT8_CACHE
 from .operators.record import Form, Operator, Types
 from .releases import NEWEST, NEWEST_WEB, OLDEST, Version, gate, limits
 
@@ -116,6 +117,10 @@ class Target:
     def has_integer_products(self) -> bool:
         """Whether activations can be quantized as the model runs, in products that also add their bias."""
         return self.has("ms.DynamicQuantizeMatMul")
+
+    @property
+    def has_int8_kv_cache(self) -> bool:
+        return self.provider == "cpu" and self.computes(INT8_CACHE)
 
     @property
     def has_flash_without_mask(self) -> bool:

@@ -53,7 +53,7 @@ def test_float16_takes_its_ranges_from_the_data(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--max-loss", "0.1"], "pass --quantize"), (["--float16", "--max-loss", "nan"], "above 0")],
+    [(["--time-limit", "9"], "pass --fastest"), (["--float16", "--max-loss", "nan"], "above 0")],
 )
 def test_wrong_usage(product, flags, message):
     assert message in refusal(call(*product, *flags), 2)

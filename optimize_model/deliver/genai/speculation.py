@@ -8,28 +8,19 @@ import onnx_ir as ir
 
 from ...errors import OptionError
 from ...graph.declared import declared_shape
-from ...models.decoders import ports_of
+from ...models.decoders import ports_of, speculation_obstacle
 from ...models.export import Export
-from ...models.signature import Role, Signature, read_signature
+from ...models.signature import Role, read_signature
 from ...notes import Note
 
 _NGRAMS = {"ngram_size": 4, "max_draft_tokens": 4}
 _DRAFTED = {"max_draft_tokens": 4}
 
 
-def obstacle(signature: Signature) -> str | None:
-    """Why GenAI cannot speculate with this decoder."""
-    if signature.with_role(Role.CROSS_PAST):
-        return "GenAI does not speculate for an encoder-decoder"
-    if signature.with_role(Role.STATE):
-        return "a recurrent state cannot take back a wrong guess"
-    return None
-
-
 def check_pair(draft: Export, target: Export) -> None:
     """Raises OptionError unless the one can guess the other's tokens."""
     for export in (draft, target):
-        if reason := obstacle(export.parts[-1].signature):
+        if reason := speculation_obstacle(export.parts[-1].signature):
             raise OptionError(f"--draft does not suit these models: {reason}")
     sizes = [export.parts[-1].signature.with_role(Role.IDS)[0].limit for export in (draft, target)]
     if all(sizes) and sizes[0] != sizes[1]:
@@ -43,7 +34,7 @@ def turn_on(content: dict[str, Any], decoder: ir.Model) -> Note:
     """Adds to the contents of genai_config.json."""
     signature = read_signature(decoder)
     logits = next(value for value in decoder.graph.outputs if value.name == ports_of(signature).logits)
-    reason = obstacle(signature)
+    reason = speculation_obstacle(signature)
     if (declared_shape(logits) or ())[1:2] == (1,):
         reason = reason or "the export computes logits for the last token only"
     if content["search"]["num_beams"] > 1:

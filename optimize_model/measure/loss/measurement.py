@@ -108,6 +108,11 @@ class Measurement:
         """The same for a search on the validation data, with a margin for what chance adds on the held-out data."""
         return max(_cautious(found) / bound for found, bound in self._bounded(max_loss))
 
+    def bounds(self, max_loss: float | None = None) -> list[str]:
+        """In words, one for each measure."""
+        allowed = ((found.task, bound * self._margin) for found, bound in self._bounded(max_loss))
+        return [*dict.fromkeys(f"{task.measure} {task.as_option(bound):.3g}" for task, bound in allowed)]
+
     def miss(self, max_loss: float | None = None) -> str | None:
         found, bound = max(self._bounded(max_loss), key=lambda pair: pair[0].loss.value / pair[1])
         if found.loss.value <= bound:

@@ -16,6 +16,7 @@ from ...inputs.data.reading import Data
 from ...inputs.data.splits import Batch, Report, Split, Splits
 from ...inputs.data.use import ENCODERS, with_encoder, writes_text
 from ...models.export import Export, Part
+from ...models.settings import Settings
 from ...runtime.feeds import Feeds, Sample
 from ...runtime.loaded_export import Files, LoadedExport
 from ...runtime.process import OutOfMemory, Refused, RuntimeMissing
@@ -79,6 +80,10 @@ class Meter:
         if self.obstacle:
             raise InputError(self.obstacle)
         return self._splits
+
+    @property
+    def settings(self) -> Settings:
+        return self._export.settings
 
     @property
     def origin(self) -> Origin | None:

@@ -1,0 +1,28 @@
+"""The last line of a plain run: what `--fastest` is likely to gain. The ranges are those of docs/performance.md."""
+
+from pathlib import Path
+
+from ..deliver.call import Call
+from ..deliver.result import Outcome
+from ..models.settings import Settings
+from ..passes import tradeoffs
+from ..passes.rewriting import target_of
+
+
+def next_step(call: Call, outcomes: list[Outcome]) -> str | None:
+    """None if the user has chosen a precision already."""
+    results = [(outcome, outcome.result) for outcome in outcomes if outcome.result and not outcome.error]
+    if not results or call.request.fastest or call.request.replays:
+        return None
+    outcome, result = results[-1]
+    if tradeoffs.tolerance(result.config):
+        return None
+    target, within = target_of(result.config), "within a loss that it measures"
+    if target.on_gpu:
+        return f"--fastest would try float16, {within}"
+    if target.in_browser or any("Quantize" in name or "NBits" in name for name in result.before.operators):
+        return None
+    is_text = result.model_type in ("bert", "bart", "gpt") and "Conv" not in result.before.operators
+    has_tokenizer = is_text and Settings.beside(Path(outcome.input)).find("tokenizer.json")
+    flags = "--fastest" if has_tokenizer or call.request.data is not None else "--fastest --data SAMPLES"
+    return f"{flags} is likely to run {'2x to 3x' if is_text else '1.5x to 2.5x'} as fast as the original, {within}"

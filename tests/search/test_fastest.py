@@ -1,0 +1,127 @@
+import json
+
+import onnx
+import pytest
+from command import call, refusal, reported, small
+from data_files import export, text_file, translator, with_words
+from harness import codes
+from storage_models import save
+
+from optimize_model import optimize
+from optimize_model.measure.loss import Measurement
+from optimize_model.measure.timing import Stopwatch
+from optimize_model.progress import OutOfTime, TimeLimit
+from optimize_model.search import contest, tuning
+
+BERT = "bert-optimum-eager-op14"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """An exact model takes 100 ms, and each of these options changes that by its value."""
+    costs = {"quantize": -50, "remove_padding": -20}
+
+    def timer(candidate, files):
+        config = candidate.builds[-1].config
+        return lambda: 100 + sum(cost for name, cost in costs.items() if files and getattr(config, name))
+
+    monkeypatch.setattr(contest, "timer", timer)
+    monkeypatch.setattr(Stopwatch, "label", "a clock")
+    monkeypatch.setattr(tuning, "_is_worth_tuning", lambda build: False)
+    return costs
+
+
+@pytest.fixture
+def encoder(tmp_path):
+    model = export(tmp_path / "export", BERT)
+    with_words(model.parent)
+    return model
+
+
+def outcomes(result):
+    return {trial.name: trial.outcome for trial in result.search.trials}
+
+
+def test_the_fastest_within_the_bound_is_shipped_with_its_interface_and_replayed(clock, encoder, tmp_path):
+    stored, plot = tmp_path / "report.json", tmp_path / "plot.svg"
+    result = optimize(encoder, first := tmp_path / "first.onnx", fastest=True, report=stored, plot=plot)
+    assert outcomes(result)["int8"] == "shipped" and result.timing.ratio == 2
+    assert 0 < result.accuracy.loss <= 0.003 and result.search.bounds == [f"{result.accuracy.measure} 0.003"]
+    assert outcomes(result)["with --remove-padding"] == "offered" and list(result.changes) == ["--quantize"]
+    assert "faster-with-flag" in codes(result) and onnx.load(first).graph.input == onnx.load(encoder).graph.input
+    assert "int8" in plot.read_text()
+    optimize(encoder, again := tmp_path / "again.onnx", config=stored, verify=False)
+    assert again.read_bytes() == first.read_bytes()
+
+
+def test_a_form_that_is_no_faster_is_not_taken(clock, encoder):
+    clock["quantize"] = -1
+    result = optimize(encoder, fastest=True, verify=False)
+    assert (outcomes(result)["exact"], result.changes) == ("shipped", {})
+
+
+def test_a_bound_alone_searches_and_holds(clock, encoder):
+    clock["calibrated"] = 60
+    result = optimize(encoder, max_loss=1e-9, verify=False)
+    assert (outcomes(result)["int8"], outcomes(result)["exact"]) == ("too lossy", "shipped")
+
+
+def test_a_winner_that_misses_on_the_held_out_data_gives_way(clock, encoder, monkeypatch):
+    monkeypatch.setattr(Measurement, "miss", lambda self, max_loss=None: "too much")
+    result = optimize(encoder, fastest=True, verify=False)
+    assert outcomes(result)["exact"] == "shipped" and "fastest-missed" in codes(result) and not result.changes
+
+
+def test_without_real_inputs_it_stays_exact(clock):
+    result = optimize(small(), fastest=True)
+    assert outcomes(result) == {"exact": "shipped"} and "fastest-needs-data" in codes(result)
+
+
+def test_a_pooling_that_masks_lets_the_padding_go(clock, encoder):
+    (encoder.parent / "1_Pooling").mkdir()
+    (encoder.parent / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
+    (encoder.parent / "modules.json").write_text("[]")
+    assert "--remove-padding" in optimize(encoder, fastest=True, verify=False).changes
+
+
+def test_the_time_limit_delivers_the_best_so_far(clock, encoder, monkeypatch):
+    trials = []
+
+    def check(limit):
+        if limit._seconds and sum("trying" in title for title in trials) > 2:
+            raise OutOfTime
+
+    assert outcomes(optimize(encoder, fastest=True, time_limit=1e-9, verify=False)) == {"exact": "shipped"}
+    monkeypatch.setattr(TimeLimit, "check", check)
+    result = optimize(encoder, fastest=True, time_limit=5, progress=trials.append)
+    assert outcomes(result)["int8"] == "shipped" and "time-limit" in codes(result)
+    assert result.verification.status == "passed"
+
+
+def test_the_graphs_of_a_folder_are_searched_as_one_job(clock, tmp_path):
+    folder = translator(tmp_path / "export")
+    result = optimize(folder, max_loss=0.1, data=text_file(tmp_path), verify=False)
+    assert [found.config.quantize for found in result.models.values()] == ["int8", "int8"]
+
+
+@pytest.mark.parametrize(("target", "flag"), [("cuda", "--float16"), ("web", "--quantize")])
+def test_a_target_that_cannot_be_timed_takes_what_is_within_the_bound(encoder, target, flag, no_gpu, monkeypatch):
+    monkeypatch.setattr("optimize_model.measure.timing.has_gpu", lambda: False)
+    result = optimize(encoder, fastest=True, target=target, verify=False)
+    assert list(result.changes) == [flag] and "not-timed" in codes(result)
+
+
+def test_a_genai_folder_is_timed_for_real_and_speculates(tmp_path, monkeypatch):
+    monkeypatch.setattr("optimize_model.measure.timing._MAX_ROUNDS", 3)
+    source = export(tmp_path / "export", "llama-optimum-sdpa-op18", eos_token_id=1).parent
+    flags = "--genai", "--fastest", "--no-verify", "--time-limit", 1e-9, "--data", text_file(tmp_path)
+    (entry,) = reported(tmp_path, source, tmp_path / "chat", *flags)["models"]
+    assert entry["result"]["config"]["speculate"] and entry["result"]["timing"]["ratio"] > 0
+
+
+def test_a_plain_run_ends_with_what_fastest_may_gain(encoder, tmp_path):
+    assert call(encoder, "--dry-run", "--no-verify").stdout.splitlines()[-1].startswith("next: --fastest is likely")
+    assert "--fastest --data" in call(save(small(), tmp_path / "m.onnx"), "--dry-run").stdout
+    assert "next:" not in call(encoder, "--dry-run", "--no-verify", "--float16").stdout
+    assert "pass that too" in refusal(call(encoder, "--dry-run", "--plot", "p.svg"), 2)
+    assert "end its name" in refusal(call(encoder, "--dry-run", "--fastest", "--plot", encoder), 2)

@@ -130,6 +130,7 @@ def experts(batch: int, length: int) -> Iterator[Probe]:
     x, logits = floats(batch, length, WIDTH), floats(batch * length, 4)
     logits[logits < np.sort(logits)[:, 2:3]] = -np.inf
     swiglu = {"activation_type": "swiglu", "swiglu_fusion": 1, "activation_alpha": 1.7, "activation_beta": 1.0}
+    blocks = {"expert_weight_bits": 4, "block_size": 32, "accuracy_level": 4}
     plain = [{"activation_type": name} for name in ("relu", "silu", "gelu", "identity")]
     for said in (swiglu, swiglu | {"swiglu_limit": 2.0}, *plain):
         shapes, said = [(4, 32 if said in plain else 64, WIDTH), (4, WIDTH, 32)], said | {"k": 2}
@@ -138,7 +139,7 @@ def experts(batch: int, length: int) -> Iterator[Probe]:
         codes = [rng.integers(0, 255, (*dims[:2], dims[2] // 2), np.uint8).view(Stored) for dims in shapes]
         scales = [weight(*dims[:2], dims[2] // 32) for dims in shapes]
         inputs = [x, logits, codes[0], scales[0], layers[1], codes[1], scales[1], layers[3]]
-        yield probe("ms.QMoE", inputs, normalize_routing_weights=1, expert_weight_bits=4, block_size=32, **said)
+        yield probe("ms.QMoE", inputs, normalize_routing_weights=1, **blocks, **said)
 
 
 def limits() -> Iterator[Probe]:

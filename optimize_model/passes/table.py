@@ -115,7 +115,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("norms-and-activations", "fusing norms and activations", NORMS_AND_ACTIVATIONS),
         Pass("gelu-approximation", "approximating GELU", activations.approximation, when=config.gelu_approximation),
         Pass("qordered", "fusing int8 layers", None, qordered.fuse_qordered, config.qordered, qordered.layers),
-        Pass(None, "finding routers", action=partial(experts.prepare, quantizes=bool(config.quantize))),
+        Pass(None, "finding routers", action=partial(experts.find_routers, quantizes=bool(config.quantize))),
         Pass("fuse-experts", "fusing experts", experts.rules),
         Pass("fuse-attention", "fusing attention", ATTENTION),
         Pass(None, "fusing attention", action=actions.mention_unrelated_axes, when=not config.dynamic_axes),

@@ -56,9 +56,12 @@ def test_every_activation_of_the_kernel_is_read(activation):
 
 
 def test_the_nodes_do_not_depend_on_the_number_of_experts():
-    few, many = (optimized(experts_model(experts=count, top_k=3)).ops for count in (4, 37))
+    few, many = (fused(experts_model(experts=count, top_k=3)).ops for count in (4, 70))
     assert few == many
-    assert few["MoE"] == 1
+
+
+def test_optimizing_again_changes_nothing():
+    assert optimized(experts_model(router="biased sigmoid")).ops["MoE"] == 1
 
 
 def test_tied_scores_choose_the_same_experts():
@@ -87,6 +90,14 @@ def test_weights_that_underflow_give_zeros():
 def test_dense_gates_may_come_from_a_mask(gates):
     spread = "none = Expand(nothing, by_expert) gates = ScatterElements<axis=1>(none, chosen, weights)"
     fused(experts_model("dense", changes=[(spread, gates)]))
+
+
+def test_weights_that_are_stored_in_half_precision_stay_so():
+    narrow = np.random.default_rng(0).standard_normal((4, HIDDEN, WIDTH)).astype(np.float16)
+    changes = [("W2 = Gather(second, chosen)", "picked = Gather(narrow, chosen) W2 = Cast<to=1>(picked)")]
+    model = experts_model("gathered", changes=changes, narrow=narrow)
+    assert onnx.TensorProto.FLOAT16 in [tensor.data_type for tensor in fused(model).model.graph.initializer]
+    assert rewritten(model, quantize="int8").ops["QMoE"] == 1
 
 
 def test_a_shared_expert_stays_beside_the_routed_ones():

@@ -7,7 +7,8 @@ adds to a token, `layer` reads that as a feed-forward layer, and `write` emits i
 """
 
 from . import arithmetic, dispatch, movement  # noqa: F401
-from .census import EXPERT_BLOCKS
-from .write import prepare, rules
+from .census import EXPERT_BLOCKS, scoring_products
+from .routers import find_routers
+from .write import rules
 
-__all__ = ["EXPERT_BLOCKS", "prepare", "rules"]
+__all__ = ["EXPERT_BLOCKS", "find_routers", "rules", "scoring_products"]

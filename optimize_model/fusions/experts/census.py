@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import onnx_ir as ir
 
 from ...graph import facts
@@ -11,16 +9,17 @@ from ...graph.nodes import REFUSAL, maker_of, op, operands
 from ...graph.ops import ELEMENTWISE, LAYOUT
 from ...graph.program import Program
 from ...targets.kernels import missing_kernel
+from ...targets.operators.experts import LOGITS
 from ..census import BlockKind
-from .routers import ROUTER, Router
+from .routers import ROUTER, Router, find_routers
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum")
 _DISPATCHES = LAYOUT | {"Cast", "Concat", "Expand", "Gather", "GatherND", "Mul", "Slice", "Split", "Tile"}
-_SCORES = LAYOUT | ELEMENTWISE | {"Softmax", "LogSoftmax", "ScatterElements"}
+_SCORES = LAYOUT | ELEMENTWISE | {"Softmax", "LogSoftmax", "Concat", "GatherElements", "ScatterElements", "TopK"}
 
 
-def _scoring_product(router: Router) -> ir.Node | None:
-    near = [router.scores]
+def _scoring_product(scores: ir.Value) -> ir.Node | None:
+    near = [scores]
     for value in near:
         if (node := value.producer()) is not None and op(node) in _PRODUCTS:
             return node
@@ -31,7 +30,7 @@ def _scoring_product(router: Router) -> ir.Node | None:
 
 def _has_experts(router: Router) -> bool:
     """Whether the tokens that the router scores also go into a matrix for each of its choices."""
-    if (scoring := _scoring_product(router)) is None:
+    if (scoring := _scoring_product(router.scores)) is None:
         return False
     x = operands(scoring)[0]
     while (node := x.producer()) is not None and op(node) in (*LAYOUT, "Cast"):
@@ -57,18 +56,29 @@ def _why_left(program: Program, router: Router) -> str:
     return refused or router.refusal or f"no sum holds more than {router.found} of its {router.experts} experts"
 
 
-def _find_left(program: Program) -> Iterator[tuple[ir.Node, str]]:
+def _routers_left(program: Program) -> dict[ir.Node | None, Router]:
+    """By the product that gives their scores."""
     nodes = program.graph.all_nodes()
-    # Of several choices from the same scores, the last is the router: the others narrow it down.
     routers = dict.fromkeys(ROUTER.get(node) for node in nodes if op(node) in ("Mul", "Where", *_PRODUCTS))
-    for router in {_scoring_product(router): router for router in routers if router}.values():
-        is_fused = router.replaced is not None and router.replaced.graph is None
-        if not is_fused and (router.is_settled or _has_experts(router)):
-            yield maker_of(router.chosen), _why_left(program, router)
+    # Of several choices from the same scores, the last is the router: the others narrow it down.
+    last = {_scoring_product(router.scores): router for router in routers if router}
+    unfused = {key: router for key, router in last.items() if not router.replaced or router.replaced.graph is not None}
+    return {key: router for key, router in unfused.items() if router.is_settled or _has_experts(router)}
 
 
-def _count_fused(program: Program) -> int:
-    return sum(op(node) in ("ms.MoE", "ms.QMoE") for node in program.graph.all_nodes())
+def _find_left(program: Program) -> list[tuple[ir.Node, str]]:
+    return [(maker_of(router.chosen), _why_left(program, router)) for router in _routers_left(program).values()]
 
 
-EXPERT_BLOCKS = BlockKind("experts", "blocks of experts", _count_fused, _find_left)
+def _fused(program: Program) -> list[ir.Node]:
+    return [node for node in program.graph.all_nodes() if op(node) in ("ms.MoE", "ms.QMoE")]
+
+
+def scoring_products(program: Program) -> set[ir.Node]:
+    """The layer of each router in a lowered graph, whether or not its experts were fused."""
+    find_routers(program)
+    found = (*_routers_left(program), *(_scoring_product(operands(node)[LOGITS]) for node in _fused(program)))
+    return set(filter(None, found))
+
+
+EXPERT_BLOCKS = BlockKind("experts", "blocks of experts", lambda program: len(_fused(program)), _find_left)

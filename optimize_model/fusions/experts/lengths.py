@@ -36,7 +36,8 @@ def _made_by(trace: Trace, node: ir.Node, value: ir.Value, axis: int) -> Dim | N
     if name == "NonZero":
         trace.slots.hits[dims[axis]] = node
         return dims[axis]
-    for source in filter(None, node.inputs):
+    # The last one first: the size of a scatter's blank is a sum with a node for each expert.
+    for source in filter(None, reversed(node.inputs)):
         if dims[axis] in (given := facts.fact(source).shape or ()):
             return length(trace, source, given.index(dims[axis]))
     if name == "Range" and facts.known_scalar(node.inputs[2]) == 1:

@@ -27,6 +27,7 @@ class Router:
     top_k: int
     experts: int
     order: int
+    is_for_integers: bool  # its experts are to be quantized
     refusal: str = ""
     found: int = 0  # the most of its experts that one sum holds
     replaced: ir.Node | None = None  # the end of its sum, which has the target's refusal
@@ -39,17 +40,17 @@ class Router:
 ROUTER = Tag[Router]("router")  # the latest one that a node depends on
 
 
-def find_routers(program: Program) -> None:
+def find_routers(program: Program, *, quantizes: bool = False) -> None:
     for order, node in enumerate(program.graph.all_nodes() if program.has("TopK", "ArgMax") else ()):
         makers = (maker for value in node.inputs if value is not None and (maker := value.producer()))
         routers = [router for maker in makers if (router := ROUTER.get(maker))]
         with contextlib.suppress(Refusal):
-            routers += filter(None, [_read_router(node, order)])
+            routers += filter(None, [_read_router(node, order, quantizes)])
         if routers:
             ROUTER.set(node, max(routers, key=lambda router: router.order))
 
 
-def _read_router(node: ir.Node, order: int) -> Router | None:
+def _read_router(node: ir.Node, order: int, quantizes: bool) -> Router | None:
     picks = [node]
     if op(node) == "Concat" and _picks_in_turn(node):
         picks = list(map(maker_of, operands(node)))
@@ -59,7 +60,9 @@ def _read_router(node: ir.Node, order: int) -> Router | None:
     if not facts.is_float(scores) or not all(map(_is_along_rows, picks)) or facts.width(scores) < 2:
         return None
     top_k = facts.integers(node.inputs[1])[0] if op(node) == "TopK" else len(picks)
-    return Router(node.outputs[-1], scores, product(facts.shape(scores)[:-1]), top_k, facts.width(scores), order)
+    return Router(
+        node.outputs[-1], scores, product(facts.shape(scores)[:-1]), top_k, facts.width(scores), order, quantizes
+    )
 
 
 def _is_along_rows(node: ir.Node) -> bool:

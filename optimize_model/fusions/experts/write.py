@@ -16,25 +16,20 @@ from ...graph.rule import Replacement, RuleSet
 from ...graph.tags import Tag
 from ...storage import release
 from ...targets.kernels import need_kernel
+from ...targets.operators.experts import quantized_tile
 from .layer import Expert, Strided, read_expert
-from .routers import ROUTER, find_routers
+from .routers import ROUTER, Router
 from .sums import Mixture, read_mixture, sum_goes_on
 from .weighting import chosen_experts, is_never_negative, slot_weights
 
 rules = RuleSet()
 
 NAME = "experts"
-# The weights of an expert from which packing them anew in each run costs more than a dozen small nodes do.
-_COSTLY_TO_PACK = 1 << 16
+# From this many weights in an expert, packing them in each run costs a prompt more than the saved nodes gain.
+_COSTLY_TO_PACK = 1 << 15
 _SLOWER = "in floats, MoE is slower on a prompt than these nodes; --quantize or --enable experts fuses them"
 _Parts = tuple[tuple[Strided | None, ...], ...]
 _STACKED = Tag[dict[_Parts, ir.Value]]("stacked")  # on a weight, so that the branches of an If share one stack
-
-
-def prepare(program: Program, *, quantizes: bool) -> None:
-    find_routers(program)
-    if quantizes:  # in integers the kernel is the faster at any size
-        program.enabled |= {NAME}
 
 
 @rules.on("Add", "Sum", "Mul", "MatMul", "ReduceSum", "ScatterND", "ScatterElements", name=NAME)
@@ -43,7 +38,8 @@ def fuse_experts(g: Builder, node: ir.Node) -> Replacement | None:
     router, result = ROUTER.get(node), node.outputs[0]
     if router is None or router.is_settled or not facts.is_float(result) or sum_goes_on(result):
         return None
-    if facts.rank(result) < 2 or product(facts.shape(result)) != router.tokens * facts.width(result):
+    # A result as narrow as the slots is the router's own arithmetic.
+    if facts.width(result) <= router.top_k or product(facts.shape(result)) != router.tokens * facts.width(result):
         return None
     try:
         mixture = read_mixture(router, result)
@@ -55,8 +51,7 @@ def fuse_experts(g: Builder, node: ir.Node) -> Replacement | None:
         terms = (mixture.terms[expert] for expert in range(router.experts))
         experts = [read_expert(mixture.slots, term, column, facts.dtype(result)) for term in terms]
     except Refusal as refusal:
-        # The router's own arithmetic is tried too, and says nothing.
-        if not router.refusal and facts.width(result) not in (1, router.top_k, router.experts):
+        if not router.refusal and facts.width(result) != router.experts:  # as wide as that, it may be the router's too
             router.refusal = str(refusal)
         raise
     router.is_settled = True
@@ -101,13 +96,8 @@ def _write(g: Builder, mixture: Mixture, experts: list[Expert]) -> ir.Value:
     linears = [linear for expert in experts for linear in (*expert.first, expert.second)]
     sizes = [(hidden, width)] * len(sample.first) + [(width, hidden)]
     need([linear.weight.dims for linear in linears] == sizes * len(experts), "its layers differ in their widths")
-    need(all(facts.dtype(linear.weight.stored) == dtype for linear in linears), "its weights are of another type")
-    if (
-        g.program.target.repacks_experts
-        and NAME not in g.program.enabled
-        and width * hidden * len(sizes) >= _COSTLY_TO_PACK
-    ):
-        need(_wastes_work(mixture), _SLOWER)
+    if NAME not in g.program.enabled and not _wastes_work(mixture):
+        _need_gain(g.program, router, width, width * hidden * len(sizes))
     weights = slot_weights(g, slots, [expert.weights for expert in experts])
     need(is_never_negative(weights), "the weights of its experts may be negative, which MoE cannot take")
     if facts.rank(x) not in (2, 3) or facts.width(x) != width:
@@ -129,6 +119,16 @@ def _write(g: Builder, mixture: Mixture, experts: list[Expert]) -> ir.Value:
     )
 
 
+def _need_gain(program: Program, router: Router, width: int, size: int) -> None:
+    """Over nodes that compute only the chosen experts, each with `size` weights."""
+    if router.is_for_integers:  # the plain nodes can be quantized for any target
+        need_kernel(program, "ms.QMoE", ir.DataType.FLOAT16)
+        tile = quantized_tile(on_gpu=program.target.on_gpu)
+        need(width % tile == 0, f"QMoE needs a width that is a multiple of {tile}")
+    else:
+        need(size < _COSTLY_TO_PACK or not program.target.repacks_experts, _SLOWER)
+
+
 def _wastes_work(mixture: Mixture) -> bool:
     """Whether the graph computes twice the experts that it needs, or copies the weights of those that it does."""
     router = mixture.slots.router
@@ -141,23 +141,28 @@ def _stacked(g: Builder, parts: _Parts, dtype: ir.DataType) -> ir.Value | None:
     """The experts' matrices or biases in one tensor, with the rows of an expert's parts in turn."""
     if (first := next((part for own in parts for part in own if part), None)) is None:
         return None
+    stored = facts.dtype(first.stored)  # narrower than the layer computes in, if the graph casts its weights
+    need(all(facts.dtype(part.stored) == stored for own in parts for part in own if part), "its weights differ in type")
     made = _STACKED.get(first.stored) or _STACKED.set(first.stored, {})
     if parts not in made:
         dims = (len(parts), first.dims[0] * len(parts[0]), *first.dims[1:])
-        made[parts] = g.lazy(lambda: _stack(parts, dims, dtype), dtype, dims, f"{first.stored.name}.experts")
-    return made[parts]
+        made[parts] = g.lazy(lambda: _stack(parts, dims, stored), stored, dims, f"{first.stored.name}.experts")
+    return g.cast(made[parts], dtype)
 
 
 def _stack(parts: _Parts, dims: Sequence[int], dtype: ir.DataType) -> np.ndarray:
-    stack, wanted = np.zeros(dims, dtype.numpy()), {}
+    stack = np.zeros(dims, dtype.numpy())
+    wanted: dict[ir.Value, list[tuple[np.ndarray, Strided]]] = {}
     for expert, own in enumerate(parts):
         for row, part in enumerate(own):
             if part is not None:
                 wanted.setdefault(part.stored, []).append((stack[expert, row :: len(own)], part))
     for stored, copies in wanted.items():
-        elements = np.ravel(facts.array(stored))
+        tensor = facts.fact(stored).tensor
+        assert tensor is not None
+        elements = np.ravel(tensor.numpy())
         for rows, part in copies:
             strides = [stride * elements.itemsize for stride in part.strides]
             rows[...] = np.lib.stride_tricks.as_strided(elements[part.start :], part.dims, strides, writeable=False)
-        release(stored.const_value)
+        release(tensor)
     return stack

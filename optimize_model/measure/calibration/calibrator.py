@@ -18,6 +18,7 @@ from ...graph.finish import finish
 from ...graph.program import Program
 from ...graph.rule import RuleSet
 from ...passes.quantize.convolutions import find_convolutions
+from ...passes.quantize.experts import expert_schemes, find_experts
 from ...passes.quantize.plan import find_weights
 from ...passes.quantize.recipes import Recipes, recipe_key
 from ...passes.quantize.schemes import Scheme, product_schemes, table_schemes
@@ -29,6 +30,7 @@ from ...storage import drop_contradicted_records
 from ...targets.operators import F16, F32
 from .allocation import Allocation
 from .estimates import Estimator, table_choices
+from .experts import ExpertBlock
 from .layers import Layer, Weight, find_layers
 from .ranges import Ranges, ends
 from .rounder import Rounder
@@ -76,6 +78,8 @@ def calibrate(
     layers = _reachable(program, find_layers(find_weights(program, ids), one_form_each=bits == 8))
     convolutions = {} if in_float16 else find_convolutions(program)
     observer = _Observer(program, layers, [Weight({node: [matrix]}) for node, matrix in convolutions.items()], folder)
+    found = find_experts(program, F16 if in_float16 else None)
+    observer.add_experts({node: stacks for node, stacks in found.items() if node.graph is program.graph})
     rewrite(program, rms_norm.rules)
     drop_contradicted_records(model := finish(program))
     observer.observe(model, samples, padded, bits, in_float16, step("calibrating"))
@@ -104,6 +108,10 @@ def _reachable(program: Program, layers: list[Layer]) -> list[Layer]:
     return [layer for layer in layers if layer.weights]
 
 
+def _both(first: Tap | None, second: Tap) -> Tap:
+    return lambda activations, at: (first and first(activations, at), second(activations, at))
+
+
 class _Observer:
     """Turns each layer's statistics into its choices as soon as they are complete, and frees them."""
 
@@ -119,6 +127,12 @@ class _Observer:
             for layer in layers
             if layer.inputs
         }
+
+    def add_experts(self, found: dict[ir.Node, list[Matrix]]) -> None:
+        for number, (node, stacks) in enumerate(found.items()):
+            block = ExpertBlock(node, stacks, self._folder / f"experts {number}.npz")
+            self.rounder.experts[block.weight] = block
+            self.weights.append(block.weight)
 
     def observe(
         self,
@@ -137,6 +151,10 @@ class _Observer:
         taps = {value: tap(statistics.add_positions) for value, statistics in maps.items()}
         waiting = [layer for layer in self._passes if not any(x in maps for x in layer.inputs)]
         taps |= {x: tap(layer.statistics.add_tokens, layer.statistics.widen) for layer in waiting for x in layer.inputs}
+        blocks = list(self.rounder.experts.values())
+        for block in blocks:
+            for slot, value in enumerate(block.inputs):
+                taps[value] = _both(taps.get(value), tap(partial(block.see, slot)))
         seen: set[ir.Value] = set()
         for values in (
             stream(model, taps, [*samples, *padded], self._program.target, self._folder, progress) if taps else ()
@@ -146,6 +164,10 @@ class _Observer:
                 waiting.remove(layer)
                 self._estimate(layer, bits, in_float16)
                 layer.statistics.forget()
+            for block in [block for block in blocks if seen.issuperset(block.inputs)]:
+                blocks.remove(block)
+                schemes = expert_schemes(self._program, block.weight.products[0], bits, F16 if in_float16 else None)
+                block.estimate(schemes, rounds_activations=not self._program.target.on_gpu)
         for weight in self.weights:
             if not weight.products:
                 weight.choices = table_choices(weight, table_schemes(self._program, bits))

@@ -45,6 +45,10 @@ def noises(weight: Weight) -> Iterator[Noise]:
         yield Noise(weight, ("lookups",), [Site(node, False, deviations) for node in weight.lookups], float(variance))
     if not weight.products:
         return
+    if op(weight.products[0]) == "ms.MoE":  # Its energy is that of its result, where all its errors are reckoned.
+        variances = STRENGTH**2 * (weight.energy + weight.energy.mean()) / 2
+        yield Noise(weight, ("weights",), [Site(weight.products[0], False, np.sqrt(variances))], float(variances.sum()))
+        return
     typical = np.median(weight.energy) + weight.energy.mean() / 10 + 1e-30
     # Smoothing gives an input a step near the square root of its size.
     variances = STRENGTH**2 * np.sqrt(typical * np.maximum(weight.energy, typical / 100))

@@ -13,6 +13,7 @@ from ...graph.nodes import attribute, optional
 from ...passes.quantize.recipes import Recipe
 from ...passes.quantize.rounding import Codes, Compensation, round_columns, round_weights, scale_type, steps
 from ...passes.quantize.weights import Matrix
+from .experts import ExpertBlock
 from .layers import Choice, Weight
 from .ranges import by_weight
 from .statistics import Statistics
@@ -22,6 +23,7 @@ class Rounder:
     def __init__(self, folder: Path) -> None:
         self._files = (folder / f"{number}.npz" for number in itertools.count())
         self._hessians: dict[Weight, Path] = {}
+        self.experts: dict[Weight, ExpertBlock] = {}
         self._made: dict[tuple[Matrix, int], Recipe] = {}
         self._compensation = functools.lru_cache(maxsize=1)(_compensation)
 
@@ -37,7 +39,9 @@ class Rounder:
     def recipe(self, weight: Weight, matrix: Matrix, choice: Choice) -> Recipe | None:
         if choice.scheme is None:
             return None
-        if (key := (matrix, id(choice))) not in self._made:
+        if (key := (matrix, id(choice))) not in self._made and weight in self.experts:
+            self._made[key] = self.experts[weight].recipe(matrix, choice.scheme, next(self._files))
+        if key not in self._made:
             weights, smoothing = matrix.read(), choice.smoothing
             bias = None if smoothing is None or smoothing.centre is None else weights @ smoothing.centre
             codes = (

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
+from ...fusions.experts import scoring_products
 from ...graph import facts
 from ...graph.nodes import Refusal, attribute, describe, need, only_first_output_used, op, operands, optional, producer
 from ...graph.ops import LAYOUT
@@ -42,9 +43,10 @@ class WeightPlan:
 
 def find_weights(program: Program, ids: Collection[str]) -> WeightPlan:
     """The readers of every weight that could be quantized. `ids` names the inputs that hold tokens."""
-    plan = WeightPlan()
+    # A router stays in floats, since a flipped choice costs more than any rounding.
+    plan, routers = WeightPlan(), scoring_products(program)
     for node in program.graph.all_nodes():
-        if not (matrices := _matrices_of(node)):
+        if node in routers or not (matrices := _matrices_of(node)):
             continue
         try:
             _check(node, matrices)

@@ -17,6 +17,7 @@ from ...graph.rule import Replacement, RuleSet
 from . import products
 from .casts import narrow_weights
 from .convolutions import Convolutions, find_convolutions
+from .experts import QuantizedExperts, find_experts
 from .packing import Packer, side_by_side
 from .plan import PRODUCTS, WeightPlan, make_plan
 from .recipes import Recipes, recipe_key
@@ -29,18 +30,21 @@ from .summary import float_weights, mention_floats, summarize
 def quantize(program: Program, scheme: Scheme, *, ids: Collection[str], recipes: Recipes | None) -> None:
     """`scheme` is for the weights that have no recipe, and `ids` names the inputs that hold tokens."""
     plan, before = make_plan(program, scheme, ids, recipes), float_weights(program)
+    experts = QuantizedExperts(find_experts(program), scheme, recipes)
     found = find_convolutions(program)
     calibrated = {node: recipe for node in found if recipes and (recipe := recipes.get(recipe_key(found[node])))}
     plan.spared += len(found) - len(calibrated) if recipes else 0
     rules, convolutions, stored = RuleSet(), Convolutions(calibrated), StoredWeights(find_stored(program), scheme)
     rules.on(*PRODUCTS, "Gather", name="quantize")(_Quantizer(plan).replace)
     rules.on(*READERS, name="quantize")(stored.replace)
+    rules.on("ms.MoE", name="quantize")(experts.replace)
     rules.on("Add", name="quantize")(_add_bias)
     for name, replace in {"Conv": convolutions.convolve, "MaxPool": convolutions.pool, "Add": convolutions.add}.items():
         rules.on(name, name="quantize")(replace)
     rewrite(program, rules)  # no folding yet: a weight looks private until its last reader is rewritten
     others, flag = [*(recipe.scheme for recipe in calibrated.values()), *stored.used.values()], f"int{scheme.bits}"
-    summarize(program, plan, others, flag)
+    plan.spared += len(experts.spared)
+    summarize(program, plan, [*others, *experts.used.values()], flag)
     mention_floats(program, before, flag, has_data=recipes is not None)
     narrow_weights(program)
 

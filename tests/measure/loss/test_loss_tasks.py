@@ -7,7 +7,8 @@ import pytest
 from harness import EXPORTS
 
 from optimize_model.measure.loss import decisions, intervals, replies, tasks
-from optimize_model.measure.loss.choosing import tasks_of
+from optimize_model.measure.loss.choosing import GraphDistance, tasks_of
+from optimize_model.measure.loss.measurement import Measurement, OutputLoss
 from optimize_model.models.export import Part
 from optimize_model.models.settings import Settings
 
@@ -156,3 +157,38 @@ def test_no_change_among_few_says_little_and_one_row_says_nothing():
     assert intervals.mean(np.zeros(10, bool), np.arange(10)).interval == pytest.approx((0, 0.2775), abs=1e-3)
     assert intervals.mean(np.array([1.0, 2.0]), np.zeros(2, int)).interval is None
     assert intervals.mean(np.array([9.0, 10, 11]), np.arange(3)).interval == pytest.approx((7.52, 12.48), abs=0.04)
+
+
+def test_a_rankings_standard_error_is_the_spread_of_its_loss():
+    rng, losses = np.random.default_rng(0), []
+    for _ in range(200):
+        want = rng.normal(size=(60, 1))
+        task, scores = scored(tasks.Ranking, want, want + rng.normal(0, 0.5, want.shape))
+        losses.append(task.loss(scores))
+    assert np.mean([loss.error for loss in losses]) == pytest.approx(np.std([loss.value for loss in losses]), rel=0.25)
+
+
+def test_a_detector_without_a_class_for_nothing_scores_each_class_by_itself(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"id2label": {"0": "cat", "1": "dog"}}))
+    found = {"logits": np.array([[[0.2, -5], [-0.2, -5]]]), "pred_boxes": np.full((1, 2, 4), 0.5)}
+    assert figures(decisions.Boxes, found, found, Settings((tmp_path,)))["boxes"] == 1
+
+
+def test_a_graphs_distance_weighs_each_output_by_what_is_negligible_in_it():
+    kinds = {"a": tasks.Ranking, "b": tasks.Numbers}
+    distance = GraphDistance([kind(BERT.signature, name, Settings()) for name, kind in kinds.items()])
+    want, got = {"a": np.ones(1), "b": np.ones(1)}, {"a": np.ones(1) + 0.1, "b": np.ones(1) + 0.1}
+    assert distance({}, want, got) == pytest.approx(0.01 * (1 + tasks.Ranking.negligible / tasks.Numbers.negligible))
+
+
+def test_a_search_keeps_a_margin_that_grows_with_the_spread():
+    def cautious(errors):
+        task = tasks.Images(BERT.signature, "y", Settings())
+        scores = {"row": np.arange(4), "distance": np.array(errors) * 1e-4, "label": np.full(4, None)}
+        return Measurement([OutputLoss.of(task, scores)], "data", "").cautious_share(40)
+
+    assert [cautious([1, 1, 1, 1]), cautious([0, 0, 0, 4])] == pytest.approx([1 / 0.95, 2])
+
+
+def test_differences_within_a_row_that_cancel_do_not_widen_the_interval():
+    assert intervals.mean(np.array([1.0, 3, 0, 4]), np.array([0, 0, 1, 1])).interval == (2, 2)

@@ -124,6 +124,11 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 @click.option("--batch", metavar="N", type=click.IntRange(1), help="Batch size to time; 1 by default.")
 @click.option("--length", metavar="N", type=click.IntRange(1), help="Tokens, KV cache length or audio samples to time.")
 @_switch("--dry-run", help="Do everything but write the model. OUTPUT may be left out.")
+@click.option(
+    "--loader",
+    type=click.Choice(["sentence-transformers", "optimum", "transformers", "transformers.js", "genai"]),
+    help="Lay the folder out for this library, with only the files that it loads.",
+)
 @_switch("--external-data", help="Put the weights in a side file, as is done above 2 GB.")
 @click.option("--report", metavar="FILE.json", type=path, help="Write the report as JSON too.")
 @click.option("-j", "--jobs", metavar="N", type=click.IntRange(1), default=1, help="Exports of a folder to do at once.")
@@ -135,6 +140,7 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 def main(**flags: Any) -> None:
     """Rewrite the ONNX model INPUT into a faster one for ONNX Runtime, check that it gives the same results, and
     write it to OUTPUT. If INPUT is a folder, every model below it is optimized and the other files are copied.
+    INPUT may also be hf://ID[@REVISION], a model on Hugging Face, or the folder of a PyTorch checkpoint.
     """  # fmt: skip
     notices = drop_in.translate(flags)
     if flags["source"] is None or (flags["output"] is None and not flags["dry_run"]):

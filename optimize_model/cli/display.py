@@ -15,7 +15,7 @@ from rich.status import Status
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..deliver.report import Entry
+from ..deliver.report import Entry, Origin
 from ..measure.sameness.result import NOT_MEASURED
 from .accuracy import accuracy_lines
 
@@ -137,6 +137,19 @@ class Display:
                 self.warning(note["text"])
             else:
                 self._line("note", note["text"])
+
+    def origin(self, origin: Origin) -> None:
+        if origin.exporter:
+            graphs = f"exported by {origin.exporter}, within {origin.difference:.1e} of PyTorch's outputs"
+        else:
+            graphs = "its own ONNX files, which were not compared with PyTorch"
+        if origin.exporter or origin.revision:
+            self._line("origin", f"{'@'.join(filter(None, [origin.name, origin.revision]))}: {graphs}")
+
+    def load(self, lines: list[str]) -> None:
+        self._out.print(self._text("load it with:", "cyan"))
+        for line in lines:
+            self._out.print(self._text(f"    {line}"), soft_wrap=True)
 
     def _table(self, before: dict[str, Any], after: dict[str, Any]) -> Table:
         figures = (Column(title, justify="right") for title in ("Before", "After"))

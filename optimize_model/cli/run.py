@@ -43,4 +43,8 @@ def run_command(*, quiet: bool, verbose: bool, make_parents: bool, notices: list
         display.summary([*map(as_entry, report.outcomes)], report.copied)
     if advice := next_step(call, report.outcomes):
         display.advice(advice)
+    if report.origin:
+        display.origin(report.origin)
+    if report.load:
+        display.load(report.load)
     return report.exit_status

@@ -20,9 +20,12 @@ from ..inputs.data.examples import most_kept
 from ..measure.timing import Workload
 from ..models.export import Source
 from ..passes import tradeoffs
+from ..passes.rewriting import target_of
 from ..runtime.session import installed_version
 from ..search.request import Request
 from ..targets import Target
+from .checkpoints.hub import name_in
+from .loaders import LOADERS
 from .plot import check_plot
 from .replay import stored_configs
 
@@ -40,6 +43,7 @@ class Call:
     jobs: int
     report: Path | None
     draft: Path | None
+    loader: str | None
     plot: Path | None
     options: dict[str, Any]
     """The arguments as the report shows them."""
@@ -51,9 +55,15 @@ class Call:
             name: Path(value) if name in _PATHS and isinstance(value, str | os.PathLike) else value
             for name, value in arguments.items()
         }
-        if isinstance(given["data"], Iterator) and isinstance(given["source"], Path) and given["source"].is_dir():
+        if isinstance(given["data"], Iterator) and _is_folder(given["source"]):
             given["data"] = list(islice(given["data"], most_kept(None)))  # each export reads it
         options = given.pop("options") or FusionOptions()
+        if (loader := given["loader"]) not in (None, *LOADERS):
+            raise OptionError(f"--loader is one of {', '.join(LOADERS)}, and not {loader!r}")
+        if options.genai and loader not in (None, "genai"):
+            raise OptionError(f"--genai writes a folder that {loader} does not load; leave out one of the two")
+        if loader == "genai" and given["config"] is None:
+            options = dataclasses.replace(options, genai=True)
         if given["draft"] and given["config"] is None:
             if not options.genai:
                 raise OptionError("--draft needs --genai")
@@ -89,13 +99,14 @@ class Call:
             given["jobs"],
             given["report"],
             given["draft"],
+            loader,
             given["plot"],
             shown,
         )
 
     @property
     def is_folder(self) -> bool:
-        return isinstance(self.source, Path) and os.path.isdir(self.source)
+        return _is_folder(self.source)
 
     @property
     def writes_genai_folder(self) -> bool:
@@ -103,6 +114,10 @@ class Call:
         if isinstance(self.source, onnx.ModelProto) or not any(config.genai for config in self.configs.values()):
             return False
         return self.is_folder or (self.output.suffix.lower() != ".onnx" if self.output else self.dry_run)
+
+    @property
+    def is_for_browser(self) -> bool:
+        return any(target_of(config).in_browser for config in self.configs.values())
 
     @property
     def files_given(self) -> list[Path]:
@@ -119,6 +134,10 @@ class Call:
         if not shared[nearest := max(shared, key=shared.__getitem__)]:
             raise OptionError(f"the report in --config has no entry for {ending[0] if ending else 'this model'}")
         return self.configs[nearest]
+
+
+def _is_folder(source: Source) -> bool:
+    return name_in(source) is not None or (isinstance(source, Path) and os.path.isdir(source))
 
 
 def _for_this_machine(config: Config) -> Config:

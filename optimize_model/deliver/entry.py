@@ -39,6 +39,7 @@ def optimize(
     require_fused: bool = False,
     benchmark: bool = False,
     external_data: bool | Literal[".data"] = False,
+    loader: str | None = None,
     dry_run: bool = False,
     strict: bool = False,
     tune: bool = False,

@@ -24,13 +24,10 @@ _PIPELINE = "model_index.json"  # diffusers: the models below it need each other
 class Folder:
     def __init__(self, source: Path, output: Path | None) -> None:
         self._source, self._output = source, output
-        with reading(repr(str(source))):
-            files = list(_walk(source, {os.path.realpath(path) for path in (source, output) if path}))
+        files = _files(source, output)
         models = [file for file in files if file.suffix.lower() == ".onnx"]
         if not models:
-            raise InputError(
-                f"there is no .onnx file below {str(source)!r}; export with `optimum-cli export onnx` first"
-            )
+            raise InputError(f"there is no .onnx file below {str(source)!r}, and no checkpoint of transformers in it")
         pipelines = [file.parent for file in files if file.name == _PIPELINE]
         groups: dict[object, list[Export]] = {}
         for export in exports_among(models):
@@ -109,6 +106,17 @@ class Folder:
         homes = (place for place in file.parents if any(path.is_relative_to(place) for path in (*models, *others)))
         home = next(homes, self._source)
         return any(model.is_relative_to(home) for model in models)
+
+
+def has_models(folder: Path, output: Path | None) -> bool:
+    """Earlier outputs in folders below it do not count."""
+    models = [file for file in _files(folder, output) if file.suffix.lower() == ".onnx"]
+    return bool(models) and ((folder / manifest.NAME).exists() or not all(map(_is_ours, models)))
+
+
+def _files(folder: Path, output: Path | None) -> list[Path]:
+    with reading(repr(str(folder))):
+        return list(_walk(folder, {os.path.realpath(path) for path in (folder, output) if path}))
 
 
 def weights_of(models: Iterable[Path]) -> set[Path]:

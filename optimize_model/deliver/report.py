@@ -22,6 +22,19 @@ _OPENING = b'{\n  "schema": 1,\n  "version": '
 Entry = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where the graphs came from, if INPUT was not optimized as it stood."""
+
+    name: str
+    revision: str | None = None
+    """The commit on the hub."""
+    exporter: str | None = None
+    """Its versions; None if the ONNX files were there."""
+    difference: float | None = None
+    """Between the export and PyTorch, relative to an output's largest magnitude."""
+
+
 @dataclass
 class Report:
     options: dict[str, Any]
@@ -32,6 +45,9 @@ class Report:
     errors: list[OptimizeError] = field(default_factory=list)
     """Of the files that could not be copied."""
     seconds: float = 0.0
+    origin: Origin | None = None
+    load: list[str] = field(default_factory=list)
+    """Lines of code that load the output folder."""
 
     @property
     def failure(self) -> OptimizeError | None:
@@ -51,6 +67,8 @@ class Report:
             "options": self.options,
             "coded_notes": [*map(dataclasses.asdict, self.notes)],
             "seconds": round(self.seconds, 3),
+            "origin": self.origin and dataclasses.asdict(self.origin),
+            "load": self.load,
             "models": [*map(as_entry, self.outcomes)],
         }
         return json.dumps(content, indent=2, default=str).encode() + b"\n"

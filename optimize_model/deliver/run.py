@@ -7,13 +7,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..errors import OptionError
+from ..errors import InputError, OptionError
 from ..models.export import Export
 from ..progress import Progress
 from ..storage import check_writable, is_among, make_folder, write_atomically
 from . import folders, genai
 from .call import Call
 from .deliverable import Deliverable, make
+from .load_lines import load_lines
+from .origins import prepared, renamed
 from .plot import write_plot
 from .report import Report, is_report
 from .result import Outcome
@@ -25,6 +27,24 @@ Listener = Callable[[list[Outcome]], object]
 def run(call: Call, progress: Progress, finished: Listener = lambda outcomes: None) -> Report:
     """`finished` hears of each deliverable as it is done. Raises OptimizeError only if no model could be begun."""
     started, report = time.perf_counter(), Report(call.options)
+    with prepared(call, progress) as (ready, report.origin):
+        _carry_out(ready, report, progress, lambda outcomes: finished(renamed(outcomes, ready.source, report.origin)))
+    report.outcomes = renamed(report.outcomes, ready.source, report.origin)
+    written = [outcome.output for outcome in report.outcomes if outcome.written and outcome.output]
+    if call.output and written and not report.failure and (call.is_folder or call.writes_genai_folder):
+        loader = "genai" if call.writes_genai_folder else call.loader
+        with contextlib.suppress(InputError):  # A damaged config.json is copied as it is, and gets no advice.
+            report.load = load_lines(call.output, written, loader, call.is_for_browser)
+    report.seconds = time.perf_counter() - started
+    searches = [(Path(found.input).name, found.result and found.result.search) for found in report.outcomes]
+    if call.plot and (drawn := [(name, standings) for name, standings in searches if standings]):
+        write_plot(call.plot, drawn)
+    if call.report:
+        write_atomically(call.report, report.to_json())
+    return report
+
+
+def _carry_out(call: Call, report: Report, progress: Progress, finished: Listener) -> None:
     if call.writes_genai_folder:
         with genai.drafted(call) as draft:
             _check_report(call, [*draft.files_read, *draft.files_written], [])
@@ -40,13 +60,6 @@ def run(call: Call, progress: Progress, finished: Listener = lambda outcomes: No
         _check_report(call, [], models)
         report.outcomes = make(Deliverable([export], {export.parts[0]: call.output}), call, progress)
         finished(report.outcomes)
-    report.seconds = time.perf_counter() - started
-    searches = [(Path(found.input).name, found.result and found.result.search) for found in report.outcomes]
-    if call.plot and (drawn := [(name, standings) for name, standings in searches if standings]):
-        write_plot(call.plot, drawn)
-    if call.report:
-        write_atomically(call.report, report.to_json())
-    return report
 
 
 def _run_folder(call: Call, report: Report, progress: Progress, finished: Listener) -> None:

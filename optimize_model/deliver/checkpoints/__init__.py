@@ -1,0 +1,1 @@
+"""From a model's name, or its PyTorch checkpoint, to ONNX files."""

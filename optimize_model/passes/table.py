@@ -16,6 +16,7 @@ from ..fusions import (
     norms,
     plain_norms,
     projections,
+    recurrences,
     rms_norm,
     rotary,
     snake,
@@ -24,7 +25,7 @@ from ..fusions.attention.census import ATTENTION_BLOCKS
 from ..fusions.census import take_census
 from ..fusions.contrib import biases, embedding, integers, skip_norm
 from ..fusions.contrib import gemm_fast_gelu as gemm
-from ..fusions.cuda import diffusion, packed_heads
+from ..fusions.cuda import diffusion, gated_norm, packed_heads
 from ..graph.driver import rewrite
 from ..graph.finish import start_afresh
 from ..graph.program import Program
@@ -38,6 +39,7 @@ from .lower import activations as activation_kernels
 from .lower import attention as attention_kernels
 from .lower import channels_last, host_copies, load_time, prepacking, qordered, uploads
 from .lower import experts as expert_kernels
+from .lower import recurrences as recurrence_kernels
 from .lower import rotary as rotary_kernels
 from .lower.attention import packing
 from .prune import packing_mode, padding, ragged, rows, unmasked
@@ -51,7 +53,7 @@ PREPARATION = RuleSet(indexing.rules, products.rules)
 NORMS_AND_ACTIVATIONS = RuleSet(norms.rules, group_norm.rules, activations.rules, rotary.rules)
 ATTENTION = RuleSet(PREPARATION, projections.rules, attention.rules)
 # What the report counts.
-BLOCK_KINDS = (ATTENTION_BLOCKS, experts.EXPERT_BLOCKS)
+BLOCK_KINDS = (ATTENTION_BLOCKS, experts.EXPERT_BLOCKS, recurrences.RECURRENCES, recurrences.SHORT_CONVOLUTIONS)
 # Work that nobody reads.
 SAVINGS = rows.rules
 # These follow quantization, which reads plain convolutions.
@@ -64,12 +66,13 @@ LOWERING = RuleSet(
     rotary_kernels.rules,
     activation_kernels.rules,
     expert_kernels.rules,
+    recurrence_kernels.rules,
     channels_last.lowering,
 )
 # Fusions that only ONNX Runtime's own operators offer.
 RUNTIME_FUSIONS = RuleSet(embedding.rules, skip_norm.rules, biases.rules)
 # CUDA's own, which take what those have left.
-CUDA_FUSIONS = RuleSet(diffusion.rules, packed_heads.rules)
+CUDA_FUSIONS = RuleSet(diffusion.rules, gated_norm.rules, packed_heads.rules)
 
 
 @dataclass(frozen=True)
@@ -109,10 +112,12 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
     return [
         Pass(None, "reading", action=_disable_everything, when=EVERYTHING in config.disable),
         Pass("dynamic-axes", "making the axes dynamic", action=actions.free_axes, when=config.dynamic_axes),
+        Pass(None, "inferring shapes", action=recurrences.expect_longer_inputs),
         Pass(None, "inferring shapes", action=rewrite),  # so that the rules start with all the facts
         Pass(None, "inferring shapes", action=kernels.note_whether_it_loads),
         Pass("simplify", "simplifying", PREPARATION),
         Pass("norms-and-activations", "fusing norms and activations", NORMS_AND_ACTIVATIONS),
+        Pass("fuse-recurrences", "fusing recurrences", recurrences.rules),
         Pass("gelu-approximation", "approximating GELU", activations.approximation, when=config.gelu_approximation),
         Pass("qordered", "fusing int8 layers", None, qordered.fuse_qordered, config.qordered, qordered.layers),
         Pass(None, "finding routers", action=partial(experts.find_routers, quantizes=bool(config.quantize))),

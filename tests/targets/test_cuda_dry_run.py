@@ -13,6 +13,7 @@ import onnx
 import pytest
 from harness import EXPORTS, rewritten
 from qdq_graphs import qdq_model
+from recurrence_graphs import CONV_CONTINUED, MAMBA_STEP, conv_layer, delta_chunks, delta_layer, mamba_layer
 from small_graphs import graph
 
 from optimize_model.targets.operators import OPERATORS
@@ -57,6 +58,9 @@ CASES = {
     "swin": ("swin-optimum-eager-op18", HALF, 80),
     "unet": ("unet-torchscript-sdpa-op17", HALF, 80),
     "geglu": (geglu, {}, 80),
+    "gated delta rule": (lambda: delta_layer(delta_chunks(), length=5), HALF, 75),
+    "Mamba2": (lambda: mamba_layer(MAMBA_STEP, length=1), {}, 80),
+    "short convolution": (lambda: conv_layer(CONV_CONTINUED, length=16), HALF, 80),
     "qordered": (int8_layers, {"qordered": True}, 80),
 }
 # What inputs may hold and no rule writes; and RemovePadding, which reads its output's size from the device.

@@ -98,7 +98,7 @@ def export_unet(folder: Path) -> None:
 
 
 def export_hybrid(folder: Path) -> None:
-    """Four of Qwen3.5-0.8B's layers, three of them recurrent, with random weights and a small vocabulary."""
+    """A recurrent and an attention layer of Qwen3.5-0.8B's widths, with random weights and a small vocabulary."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.exporters import OnnxConfig, OnnxExporter
@@ -109,7 +109,8 @@ def export_hybrid(folder: Path) -> None:
         vocab_size=10_000,
         hidden_size=1024,
         intermediate_size=3584,
-        num_hidden_layers=4,
+        num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"],
         num_attention_heads=8,
         num_key_value_heads=2,
         linear_num_value_heads=16,

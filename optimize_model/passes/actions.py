@@ -116,10 +116,13 @@ class Actions:
         return 4 if self.config.quantize == "int4" and self._is_decoder else 8
 
     @property
-    def ladder(self) -> Ladder:
+    def rows(self) -> Rows:
         has_encoder = bool(self.signature.with_role(Role.CONTEXT, Role.CROSS_PAST))
-        rows: Rows = "many" if not self._is_decoder else "one" if has_encoder else "both"
-        return ladder(Target(self.config.target), self.bits, rows)
+        return "many" if not self._is_decoder else "one" if has_encoder else "both"
+
+    @property
+    def ladder(self) -> Ladder:
+        return ladder(Target(self.config.target), self.bits, self.rows)
 
     @property
     def scheme(self) -> Scheme:

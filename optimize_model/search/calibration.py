@@ -98,6 +98,7 @@ def _calibrate(original: Original, config: Config, in_float16: bool) -> Calibrat
                 Probes(probes, distance.outputs, distance),
                 original.scratch(),
                 bits=actions.bits,
+                rows=actions.rows,
                 in_float16=in_float16,
                 ids=actions.token_inputs,
                 switches=switches,

@@ -43,7 +43,7 @@ def operators(result):
 
 
 def only(monkeypatch, scheme):
-    monkeypatch.setattr(calibrator, "product_schemes", lambda *_, **__: [scheme])
+    monkeypatch.setattr(calibrator, "offered_schemes", lambda *_, **__: [scheme])
 
 
 def loud_layer(body="p = MatMul(n, w) y = Add(p, b)", outputs=""):
@@ -126,6 +126,11 @@ def test_calibration_reaches_every_weight_of_an_export(tmp_path, name, arguments
     assert result.accuracy.loss < (0.1 if arguments.get("quantize") == "int4" else 0.01)
 
 
+def test_a_decoder_for_the_web_gets_no_product_that_is_slower_there_than_floats(tmp_path):
+    found = operators(calibrated(export(tmp_path, LLAMA), text_file(tmp_path, 8), target="web"))
+    assert found["MatMul"] and not any("MatMul" in name for name in found.keys() - {"MatMul"})
+
+
 def test_a_model_that_draws_noise_calibrates_to_the_same_bytes(tmp_path):
     body = "r = RandomNormalLike(x) n = Add(x, r) y = MatMul(n, w)"
     model = model_of(f"g (float[B,S,72] x) => (float[B,S,600] y) {{ {body} }}", w=(72, 600))
@@ -149,13 +154,14 @@ def test_int4_without_data_keeps_the_output_layer_at_8_bits(target):
     text = f"g (int64[B,S] input_ids{CACHE[0]}) => (float[B,S,300] y{CACHE[1]}) {{ {body} {CACHE[2]} }}"
     model = model_of(text, table=(300, 72), w=(72, 72))
     result = rewritten(model, target, quantize="int4")
-    assert "quantized weights: 1 int8 in blocks of 32, 1 int4 in blocks of 32" in result.notes
+    output_layer = "for storage only" if target == "web" else "in blocks of 32"
+    assert f"quantized weights: 1 int8 {output_layer}, 1 int4 in blocks of 32" in result.notes
     assert any("--data" in note for note in result.notes) and 0.02 < error(model, result.model) < 0.15
 
 
 def test_int4_gives_an_encoder_int8_and_says_so():
     result = rewritten(loud_layer(), quantize="int4")
-    assert result.ops["DynamicQuantizeMatMul"] and any("int4 is for decoders" in note for note in result.notes)
+    assert result.ops["MatMulIntegerToFloat"] and any("int4 is for decoders" in note for note in result.notes)
 
 
 def network(body, **weights):

@@ -21,7 +21,7 @@ from ...passes.quantize.convolutions import find_convolutions
 from ...passes.quantize.experts import expert_schemes, find_experts
 from ...passes.quantize.plan import find_weights
 from ...passes.quantize.recipes import Recipes, recipe_key
-from ...passes.quantize.schemes import Scheme, product_schemes, table_schemes
+from ...passes.quantize.schemes import Rows, table_schemes
 from ...passes.quantize.smoothing import extra_passes
 from ...passes.quantize.weights import Matrix
 from ...passes.simplify.folding import take_branch
@@ -29,7 +29,7 @@ from ...runtime.feeds import Feeds, Sample
 from ...storage import drop_contradicted_records
 from ...targets.operators import F16, F32
 from .allocation import Allocation
-from .estimates import Estimator, table_choices
+from .estimates import Estimator, offered_schemes, table_choices
 from .experts import ExpertBlock
 from .layers import Layer, Weight, find_layers
 from .ranges import Ranges, ends
@@ -63,6 +63,7 @@ def calibrate(
     folder: Path,
     *,
     bits: int,
+    rows: Rows,
     in_float16: bool,
     ids: Collection[str],
     switches: Feeds,
@@ -82,7 +83,7 @@ def calibrate(
     observer.add_experts({node: stacks for node, stacks in found.items() if node.graph is program.graph})
     rewrite(program, rms_norm.rules)
     drop_contradicted_records(model := finish(program))
-    observer.observe(model, samples, padded, bits, in_float16, step("calibrating"))
+    observer.observe(model, samples, padded, bits, rows, in_float16, step("calibrating"))
     if not (weights := [weight for weight in observer.weights if weight.choices]):
         return None
     keys = {matrix: recipe_key(matrix) for weight in weights for matrix in weight.matrices}
@@ -140,6 +141,7 @@ class _Observer:
         samples: Sequence[Sample],
         padded: Sequence[Sample],
         bits: int,
+        rows: Rows,
         in_float16: bool,
         progress: Report,
     ) -> None:
@@ -162,7 +164,7 @@ class _Observer:
             seen.update(values)
             for layer in [layer for layer in waiting if seen.issuperset(layer.inputs)]:
                 waiting.remove(layer)
-                self._estimate(layer, bits, in_float16)
+                self._estimate(layer, bits, rows, in_float16)
                 layer.statistics.forget()
             for block in [block for block in blocks if seen.issuperset(block.inputs)]:
                 blocks.remove(block)
@@ -173,21 +175,16 @@ class _Observer:
                 weight.choices = table_choices(weight, table_schemes(self._program, bits))
         self._estimate_convolutions(maps)
 
-    def _estimate(self, layer: Layer, bits: int, in_float16: bool) -> None:
+    def _estimate(self, layer: Layer, bits: int, rows: Rows, in_float16: bool) -> None:
         layer.statistics.flush()
         if not layer.statistics.is_usable or not all(weight.is_finite for weight in layer.weights):
             return
         dtype = F16 if in_float16 else facts.dtype(layer.weights[0].matrices[0].stored)
         # Smoothing could take activations out of float16's range.
         in_integers = dtype == F32 and not self._program.target.on_gpu
-        estimator = Estimator(layer, self._passes[layer], rounds_activations=in_integers)
-        estimator.choices(partial(self._schemes, dtype, bits), may_smooth=in_integers)
-        self.rounder.keep(layer.weights, layer.statistics, estimator.priority)
-
-    def _schemes(self, dtype: ir.DataType, bits: int, weight: Weight) -> list[Scheme]:
-        return product_schemes(
-            self._program, dtype, bits, is_rearranged=bool(weight.lookups) or len(weight.matrices) > 1
-        )
+        estimator = Estimator(layer, self._passes[layer], rows, rounds_activations=in_integers)
+        estimator.choices(partial(offered_schemes, self._program, dtype, bits, rows), may_smooth=in_integers)
+        self.rounder.keep(layer.weights, estimator.moments, estimator.sizes)
 
     def _estimate_convolutions(self, maps: dict[ir.Value, Statistics]) -> None:
         for statistics in maps.values():
@@ -200,4 +197,4 @@ class _Observer:
         for weight in usable:
             ranges.choose(weight)
             inputs = maps[ends(weight.products[0])[0]]
-            self.rounder.keep([weight], inputs, inputs.energy())
+            self.rounder.keep([weight], inputs.moments(), np.ones_like(inputs.mean))

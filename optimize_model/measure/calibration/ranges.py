@@ -19,7 +19,7 @@ from .statistics import Statistics
 # How much of a channel's size its scale follows. The rest is headroom for quiet channels, and spares the next weight.
 _INPUT_STRENGTH, _OUTPUT_STRENGTH = 0.7, 0.85
 _HEADROOM = 1.2  # Clipping a value that calibration did not see costs far more than coarser steps.
-_CONVERSION_PASSES = 3  # to or from integers, with the change of layout
+_CONVERSION_PASSES = 6  # to or from integers, with the change of layout
 
 
 def ends(node: ir.Node) -> tuple[ir.Value, ir.Value]:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 import itertools
+import pickle
 from pathlib import Path
 
 import numpy as np
 
 from ...graph import facts
 from ...graph.nodes import attribute, optional
-from ...passes.quantize.recipes import Recipe
-from ...passes.quantize.rounding import Codes, Compensation, round_columns, round_weights, scale_type, steps
+from ...passes.quantize.recipes import Recipe, Smoothing
+from ...passes.quantize.rotation import rotated
+from ...passes.quantize.rounding import Codes, Compensation, chunks, round_columns, round_weights, scale_type, steps
 from ...passes.quantize.weights import Matrix
 from .experts import ExpertBlock
 from .layers import Choice, Weight
 from .ranges import by_weight
-from .statistics import Statistics
+from .statistics import Moments
 
 
 class Rounder:
@@ -27,13 +29,10 @@ class Rounder:
         self._made: dict[tuple[Matrix, int], Recipe] = {}
         self._compensation = functools.lru_cache(maxsize=1)(_compensation)
 
-    def keep(self, weights: list[Weight], statistics: Statistics, priority: np.ndarray) -> None:
-        choices = (choice for weight in weights for choice in weight.choices)
-        hessians = {
-            str(is_centred): statistics.hessian(is_centred=is_centred).astype(np.float32)
-            for is_centred in {_is_centred(choice) for choice in choices}
-        }
-        np.savez(file := next(self._files), priority=priority, **hessians)  # type: ignore[arg-type]
+    def keep(self, weights: list[Weight], moments: Moments, sizes: np.ndarray) -> None:
+        """`sizes` are those of each input's weights."""
+        with (file := next(self._files)).open("wb") as opened:
+            pickle.dump((moments, sizes), opened, pickle.HIGHEST_PROTOCOL)
         self._hessians |= dict.fromkeys(weights, file)
 
     def recipe(self, weight: Weight, matrix: Matrix, choice: Choice) -> Recipe | None:
@@ -42,33 +41,32 @@ class Rounder:
         if (key := (matrix, id(choice))) not in self._made and weight in self.experts:
             self._made[key] = self.experts[weight].recipe(matrix, choice.scheme, next(self._files))
         if key not in self._made:
-            weights, smoothing = matrix.read(), choice.smoothing
-            bias = None if smoothing is None or smoothing.centre is None else weights @ smoothing.centre
-            codes = (
-                self._convolution(weight, weights, choice) if choice.ranges else self._product(weight, weights, choice)
-            )
+            smoothing, bias = choice.smoothing, None
+            if smoothing and smoothing.centre is not None:
+                with matrix.mapped() as weights:
+                    bias = weights @ smoothing.centre
+            codes = (self._convolution if choice.ranges else self._product)(weight, matrix, choice)
             np.savez(file := next(self._files), *(part for part in codes if part is not None))
             stored = functools.partial(_load, file)
             self._made[key] = Recipe(choice.scheme, stored, codes.scales.dtype.type, smoothing, bias, choice.ranges)
         return self._made[key]
 
-    def _product(self, weight: Weight, weights: np.ndarray, choice: Choice) -> Codes:
-        assert choice.scheme is not None
-        factors = choice.smoothing.factors if choice.smoothing else np.ones(weights.shape[1], np.float32)
-        weights /= factors
-        if weight not in self._hessians:
-            return round_weights(weights, choice.scheme, scale_type(weights, choice.scheme))
-        compensation, energy = self._compensation(self._hessians[weight], _is_centred(choice))
-        importance = np.minimum(energy, weight.energy) * compensation.remaining * np.square(factors)
-        return round_weights(
-            weights, choice.scheme, scale_type(weights, choice.scheme), compensation.scaled(factors), importance
-        )
+    def _product(self, weight: Weight, matrix: Matrix, choice: Choice) -> Codes:
+        scheme, parts, compensation, importance = choice.scheme, [], None, None
+        assert scheme is not None
+        if weight in self._hessians:
+            compensation, importance = self._compensation(self._hessians[weight], choice.smoothing, scheme.rotation)
+        for channels in chunks(matrix.channels, matrix.depth):
+            weights = matrix.read(channels)
+            weights = rotated(weights / choice.smoothing.factors if choice.smoothing else weights, scheme.rotation)
+            parts.append(round_weights(weights, scheme, scale_type(weights, scheme), compensation, importance))
+        return Codes.joined(parts)
 
-    def _convolution(self, weight: Weight, weights: np.ndarray, choice: Choice) -> Codes:
+    def _convolution(self, weight: Weight, matrix: Matrix, choice: Choice) -> Codes:
         """Errors are compensated among the input channels of each tap."""
         assert choice.scheme is not None and choice.ranges is not None
-        (node,), (before, _), (channels, depth) = weight.products, choice.ranges, weights.shape
-        weights *= by_weight(node, before.scales, channels, depth)
+        (node,), (before, _), channels, depth = weight.products, choice.ranges, matrix.channels, matrix.depth
+        weights = matrix.read() * by_weight(node, before.scales, channels, depth)
         groups, bias = attribute(node, "group", 1), optional(node, 2)
         inputs = len(before.scales) // groups
         # With an odd count, any two weights may become neighbours in the kernel.
@@ -78,20 +76,18 @@ class Rounder:
         )
         compensation = None
         if groups == 1 and inputs % 2 == 0:
-            compensation = self._compensation(self._hessians[weight], False)[0].scaled(1 / before.scales)
+            compensation = self._compensation(self._hessians[weight], Smoothing(1 / before.scales), None)[0]
         taps = np.ascontiguousarray(weights.reshape(-1, inputs).T)
         codes = round_columns(taps, scales.repeat(depth // inputs)[None], choice.scheme, compensation)
         return Codes(codes.T.reshape(channels, depth), scales[:, None])
 
 
-def _is_centred(choice: Choice) -> bool:
-    return choice.smoothing is not None and choice.smoothing.centre is not None
-
-
-def _compensation(file: Path, is_centred: bool) -> tuple[Compensation, np.ndarray]:
-    with np.load(file) as arrays:
-        hessian = arrays[str(is_centred)]
-        return Compensation.of(hessian, arrays["priority"]), np.abs(hessian.diagonal())
+def _compensation(file: Path, smoothing: Smoothing | None, rotation: int | None) -> tuple[Compensation, np.ndarray]:
+    """And how much each input's errors matter after it."""
+    with file.open("rb") as opened:
+        moments, sizes = pickle.load(opened)
+    compensation, energy = moments.compensation(sizes, smoothing or Smoothing(np.ones_like(sizes)), rotation)
+    return compensation, energy * compensation.remaining
 
 
 def _load(file: Path) -> Codes:

@@ -2,17 +2,53 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
+from ...passes.quantize.recipes import Smoothing
+from ...passes.quantize.rotation import rotated
+from ...passes.quantize.rounding import Compensation
+
 _ROWS_AT_ONCE = 1024
-_KEPT_ROWS = 256
+_KEPT_ROWS = 128
 _POSITIONS_A_SAMPLE = 1024
 _HUGE = 1e12  # Its square must fit float32 many times.
-_LOUD = 4  # times the median energy of a row
+# Times the median energy of a row: the most that one counts as in the averages, and in the Hessian. A rounding that
+# neglects a decoder's huge first token ruins the model, and one that takes it in full neglects all others.
+_LOUD, _LOUDEST = 4, 100
+
+
+class Moments(NamedTuple):
+    """What rounding needs to know of a layer's inputs."""
+
+    hessian: np.ndarray
+    first: np.ndarray
+    mass: float
+    """The means of the rows and of 1, weighted as in the Hessian."""
+    variances: np.ndarray
+
+    def compensation(
+        self, sizes: np.ndarray, smoothing: Smoothing, rotation: int | None = None
+    ) -> tuple[Compensation, np.ndarray]:
+        """For the inputs as the product gets them, with their energies. `sizes` are those of their weights."""
+        hessian, factors, centre = self.hessian, smoothing.factors, smoothing.centre
+        if centre is not None:
+            cross = np.outer(centre, (self.first - centre * self.mass / 2).astype(np.float32))
+            hessian = hessian - cross - cross.T
+        hessian = rotated(rotated(hessian * factors * factors[:, None], rotation).T, rotation)
+        variances = spread(self.variances * np.square(factors), rotation)
+        priority = variances * spread(np.square(sizes / factors), rotation)
+        return Compensation.of(hessian, priority, variances), np.abs(hessian.diagonal())
+
+
+def spread(energies: np.ndarray, rotation: int | None) -> np.ndarray:
+    """Of the inputs, after a rotation."""
+    return energies.reshape(-1, rotation).mean(axis=1).repeat(rotation) if rotation else energies
 
 
 class Statistics:
-    """Of rows of activations. A decoder's first token is huge, so in all averages no row counts as more than loud."""
+    """Of rows of activations."""
 
     def __init__(self) -> None:
         self.rows = 0
@@ -57,20 +93,21 @@ class Statistics:
         if not len(rows) or not self.is_usable:
             return
         energies = np.einsum("ij,ij->i", rows, rows) + 1e-30
-        shares = np.minimum(_LOUD * np.median(energies) / energies, 1)
+        shares, masses = (np.minimum(most * np.median(energies) / energies, 1) for most in (_LOUD, _LOUDEST))
+        picked = np.random.default_rng(self.rows).permutation(len(rows))[:_KEPT_ROWS]
+        self._kept.append(rows[picked[shares[picked] == 1]])
         sums = {
-            "count": np.array(len(rows)),
-            "sum": np.ones_like(shares) @ rows,
-            "gram": rows.T @ rows,
+            "count": len(rows),
             "share": shares.sum(),
             "shared_sum": shares @ rows,
             "shared_squares": shares @ np.square(rows),
+            "mass": masses.sum(),
+            "first": masses @ rows,
         }
-        for name, value in sums.items():
-            total = self._sums.setdefault(name, np.zeros(np.shape(value)))
+        rows[masses < 1] *= np.sqrt(masses[masses < 1, None])
+        for name, value in (sums | {"gram": rows.T @ rows}).items():
+            total = self._sums.setdefault(name, np.zeros(np.shape(value), np.float32))
             total += value
-        picked = np.random.default_rng(self.rows).permutation(len(rows))[:_KEPT_ROWS]
-        self._kept.append(rows[picked[shares[picked] == 1]])
 
     def forget(self) -> None:
         self._sums, self._kept, self._waiting = {}, [], []
@@ -84,13 +121,9 @@ class Statistics:
         squares = self._sums["shared_squares"] / self._sums["share"]
         return squares if centre is None else np.maximum(squares - centre * (2 * self.mean - centre), 0)
 
-    def hessian(self, *, is_centred: bool) -> np.ndarray:
-        """Here every row counts in full: a rounding that neglects the first token ruins the model."""
-        count, gram = self._sums["count"], self._sums["gram"]
-        if not is_centred:
-            return gram / count
-        cross = np.outer(self.mean, self._sums["sum"] / count - self.mean / 2)
-        return gram / count - cross - cross.T
+    def moments(self) -> Moments:
+        gram, first, mass = (self._sums[name] / self._sums["count"] for name in ("gram", "first", "mass"))
+        return Moments(gram, first, float(mass), self.energy(self.mean))
 
     def typical_rows(self) -> np.ndarray:
         rows = np.concatenate(self._kept)

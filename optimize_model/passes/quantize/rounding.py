@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,11 @@ from .schemes import Scheme
 
 _WEIGHTS_AT_ONCE = 1 << 22
 _INPUTS_AT_ONCE = 32
-_DAMPING = 0.05  # of each diagonal entry
 # The largest weight of a block becomes about this code. Beyond 8 it is clipped, which refines the others.
-_PEAK_CODES = (7.0, 7.4, 7.7, 8.0, 8.3, 8.6, 9.0)
+_PEAK_CODES = (7.4, 7.7, 8.0, 8.3, 8.7)
+_SPANS = (15.0, 15.5, 16.0, 16.6)  # the same for a block's whole range, where it has a zero point
+# Of an input's own variance, and of the median input's. With less, compensation fits what only its data holds.
+_DAMPING, _FLAT_DAMPING = 0.2, 0.1
 # Without VNNI, x86 adds two neighbouring products of a weight and an activation (up to 255) in 16 bits, and saturates.
 PAIR_LIMIT = 128
 
@@ -24,6 +27,10 @@ class Codes(NamedTuple):
     scales: np.ndarray
     zero_points: np.ndarray | None = None
 
+    @classmethod
+    def joined(cls, parts: list[Codes]) -> Codes:
+        return cls(*(np.concatenate(arrays) for arrays in zip(*parts) if arrays[0] is not None))
+
 
 class Compensation(NamedTuple):
     """A Hessian, factored as `U D U^T` with the inputs in the order in which they are rounded."""
@@ -32,28 +39,28 @@ class Compensation(NamedTuple):
     feedback: np.ndarray
     """U: how much of each input's rounding error each later input takes over."""
     remaining: np.ndarray
-    """D over the Hessian's diagonal, by input: the share of its error that no later input can take over."""
+    """By input, the share of its error that no later input can take over."""
 
     @classmethod
-    def of(cls, hessian: np.ndarray, priority: np.ndarray) -> Compensation:
+    def of(cls, hessian: np.ndarray, priority: np.ndarray, variances: np.ndarray | None = None) -> Compensation:
+        """`variances` leave out what needs no damping because it is certain: the mean, and a loud first token."""
         backwards = np.argsort(priority, kind="stable")
         energy = np.maximum(hessian.diagonal(), 0).astype(np.float64)
-        sizes = np.sqrt(energy + 1e-4 * np.median(energy) + 1e-8 * energy.mean() + 1e-30)[backwards]
-        correlation = hessian[np.ix_(backwards, backwards)] / sizes / sizes[:, None]
-        np.fill_diagonal(correlation, 1 + _DAMPING)
+        variances = energy if variances is None else variances
+        damping = _DAMPING * variances + _FLAT_DAMPING * np.median(variances) + 1e-4 * energy + 1e-8 * energy.mean()
+        sizes = np.sqrt(energy + damping + 1e-30)[backwards]
+        correlation = hessian.take(backwards, axis=0).take(backwards, axis=1) / sizes
+        correlation /= sizes[:, None]
+        np.fill_diagonal(correlation, 1)
         try:
             lower = np.linalg.cholesky(correlation)
         except np.linalg.LinAlgError:  # Rounding noise in the sums: an input that is constant and large.
             lower = np.eye(len(sizes))
-        remaining = np.empty(len(sizes), np.float32)
-        remaining[backwards] = np.square(lower.diagonal())
+        pivots, remaining = lower.diagonal() * sizes, np.empty(len(sizes), np.float32)
+        remaining[backwards] = np.clip((np.square(pivots) - damping[backwards]) / (energy[backwards] + 1e-30), 0, 1)
         lower *= sizes[:, None]
-        lower /= lower.diagonal().copy()
+        lower /= pivots
         return cls(backwards[::-1], lower[::-1, ::-1].astype(np.float32), remaining)
-
-    def scaled(self, factors: np.ndarray) -> Compensation:
-        """For inputs that are multiplied by these."""
-        return self._replace(feedback=self.feedback * factors[self.order, None] / factors[self.order])
 
 
 def round_weights(
@@ -64,19 +71,22 @@ def round_weights(
     importance: np.ndarray | None = None,
 ) -> Codes:
     """`weights` are (channels, depth). `importance` weighs each input's errors in the search for scales."""
-    parts, step = [], max(_WEIGHTS_AT_ONCE // weights.shape[1], 1)
-    for start in range(0, len(weights), step):
-        columns = np.ascontiguousarray(weights[start : start + step].T, np.float32)
+    parts = []
+    for channels in chunks(*weights.shape):
+        columns = np.ascontiguousarray(weights[channels].T, np.float32)
         with np.errstate(all="ignore"):  # A weight that is not finite gives a scale that is not.
-            is_searched = scheme.bits == 4 and scheme.symmetric
-            scales = _storable(
-                _search(columns, scheme, importance) if is_searched else steps(columns, scheme), scale_type
-            )
-            exact = scales.astype(np.float32)
-            zero_points = None if scheme.symmetric else _zero_points(columns, exact, scheme)
+            found = _search(columns, scheme, importance) if scheme.bits == 4 else steps(columns, scheme)
+            exact = (scales := _storable(found, scale_type)).astype(np.float32)
+            zero_points = None if scheme.symmetric else _zero_points(*_extremes(columns, scheme), exact, scheme)
             codes = round_columns(columns, exact, scheme, compensation, zero_points)
-        parts.append([part.T for part in (codes, scales, zero_points) if part is not None])
-    return Codes(*(np.concatenate(part) for part in zip(*parts)))
+        parts.append(Codes(codes.T, scales.T, None if zero_points is None else zero_points.T.astype(np.int8)))
+    return Codes.joined(parts)
+
+
+def chunks(channels: int, depth: int) -> Iterator[slice]:
+    """Of the channels, so that no copy of a whole vocabulary is made."""
+    step = max(_WEIGHTS_AT_ONCE // depth, 1)
+    return (slice(start, start + step) for start in range(0, channels, step))
 
 
 def in_blocks(columns: np.ndarray, block: int | None) -> np.ndarray:
@@ -88,8 +98,7 @@ def in_blocks(columns: np.ndarray, block: int | None) -> np.ndarray:
 
 def steps(columns: np.ndarray, scheme: Scheme) -> np.ndarray:
     """(blocks, channels): the scales at which nothing is clipped."""
-    blocks = in_blocks(columns, scheme.block)
-    least, most = blocks.min(axis=1, initial=0), blocks.max(axis=1, initial=0)
+    least, most = _extremes(columns, scheme)
     if not scheme.symmetric:
         return (most - least) / (2**scheme.bits - 1)
     scales = np.maximum(most, -least) / (8 if scheme.bits == 4 else 127)
@@ -139,26 +148,31 @@ def _within_pair_limit(codes: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
     return np.minimum(np.maximum(codes + neighbours, -PAIR_LIMIT), PAIR_LIMIT) - neighbours
 
 
-def _zero_points(columns: np.ndarray, scales: np.ndarray, scheme: Scheme) -> np.ndarray:
+def _extremes(columns: np.ndarray, scheme: Scheme) -> tuple[np.ndarray, np.ndarray]:
     """Each range includes 0, so that zeros stay zeros."""
-    (low, high), least = _limits(scheme), in_blocks(columns, scheme.block).min(axis=1, initial=0)
-    return np.clip(np.rint(low - least / scales), low, high).astype(np.int8)
+    blocks = in_blocks(columns, scheme.block)
+    return blocks.min(axis=1, initial=0), blocks.max(axis=1, initial=0)
+
+
+def _zero_points(least: np.ndarray, most: np.ndarray, scales: np.ndarray, scheme: Scheme) -> np.ndarray:
+    """The middle of the codes stands for the middle of the range, so both ends are clipped alike."""
+    return np.clip(np.rint(-0.5 - (least + most) / 2 / scales), *_limits(scheme))
 
 
 def _search(columns: np.ndarray, scheme: Scheme, importance: np.ndarray | None) -> np.ndarray:
-    """Scales are signed, so that the side with the largest weight gets the code -8, which has no opposite."""
-    blocks = in_blocks(columns, scheme.block)
-    least, most = blocks.min(axis=1), blocks.max(axis=1)
-    peaks = np.where(most > -least, -most, -least)
+    """Symmetric scales are signed, so that the side with the largest weight gets the code -8, which has no opposite."""
+    blocks, (least, most) = in_blocks(columns, scheme.block), _extremes(columns, scheme)
+    sizes, tried = (np.where(most > -least, -most, -least), _PEAK_CODES) if scheme.symmetric else (most - least, _SPANS)
     weighing = np.ones(len(columns)) if importance is None else importance / max(importance.max(), 1e-30)
     weighing = in_blocks(weighing.astype(np.float32)[:, None], scheme.block)[..., 0]
-    shares = blocks / np.where(peaks == 0, 1, peaks)[:, None]
-    errors = []
-    for code in _PEAK_CODES:
-        exact = shares * code
-        exact -= np.clip(np.rint(exact), -8, 7)
-        errors.append(np.einsum("bk,bkn,bkn->bn", weighing, exact, exact) / code**2)
-    return peaks / np.array(_PEAK_CODES, np.float32)[np.argmin(errors, axis=0)]
+    errors = np.empty((len(tried), *sizes.shape), np.float32)
+    for at, block in enumerate(blocks):  # one at a time, which stays in the cache
+        scales = np.where(sizes[at] == 0, 1, sizes[at]) / np.float32(tried)[:, None, None]
+        zeros = 0 if scheme.symmetric else _zero_points(least[at], most[at], scales, scheme)
+        exact = block / scales
+        exact -= np.minimum(np.maximum(np.rint(exact), -8 - zeros), 7 - zeros)
+        errors[:, at] = np.einsum("k,tkn,tkn->tn", weighing[at], exact, exact) / np.square(tried)[:, None]
+    return sizes / np.float32(tried)[errors.argmin(axis=0)]
 
 
 def _storable(scales: np.ndarray, scale_type: type) -> np.ndarray:

@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from optimize_model.measure.calibration.statistics import Statistics
 from optimize_model.passes.quantize.rounding import Compensation, round_weights, scale_type
-from optimize_model.passes.quantize.schemes import BLOCKS_4, BLOCKS_8, PER_BATCH
+from optimize_model.passes.quantize.schemes import BLOCKS_4, BLOCKS_8, PER_BATCH, Scheme
 
-SCHEMES = [PER_BATCH, BLOCKS_8[16], BLOCKS_4[32]]
+SCHEMES = [PER_BATCH, BLOCKS_8[16], BLOCKS_4[32], Scheme(4, "block", 32, symmetric=False)]
 
 
 def restored(rounded, scheme):
-    codes, scales, _ = rounded
-    return codes * scales.astype(np.float32).repeat(scheme.block or codes.shape[1], axis=1)[:, : codes.shape[1]]
+    block, depth = scheme.block or rounded.codes.shape[1], rounded.codes.shape[1]
+    zero_points = 0 if rounded.zero_points is None else rounded.zero_points.repeat(block, axis=1)[:, :depth]
+    return (rounded.codes - np.float32(zero_points)) * rounded.scales.repeat(block, axis=1)[:, :depth]
 
 
 def correlated(rows, depth, seed):
@@ -21,14 +21,11 @@ def correlated(rows, depth, seed):
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize("depth", [64, 77])
 def test_compensation_halves_the_error_on_unseen_inputs(scheme, depth):
-    weights, factors = np.random.default_rng(5).normal(size=(48, depth)), np.linspace(0.5, 2, depth, dtype=np.float32)
+    weights = np.random.default_rng(5).normal(size=(48, depth))
     seen, unseen = (correlated(1000, depth, seed) for seed in (1, 2))
-    compensation = Compensation.of(seen.T @ seen, seen.std(axis=0)).scaled(factors)
     nearest, compensated = (
-        np.square(
-            unseen @ (restored(round_weights(weights / factors, scheme, np.float32, how), scheme) * factors - weights).T
-        ).sum()
-        for how in (None, compensation)
+        np.square(unseen @ (restored(round_weights(weights, scheme, np.float32, how), scheme) - weights).T).sum()
+        for how in (None, Compensation.of(seen.T @ seen, seen.std(axis=0)))
     )
     assert compensated < nearest / 2
 
@@ -53,13 +50,35 @@ def test_weights_of_any_size_and_dead_inputs(scheme, size):
     assert not restored(rounded, scheme)[3].any()
 
 
-def test_a_huge_first_token_is_in_the_hessian_and_the_range_but_not_in_the_averages():
-    rows, statistics = np.random.default_rng(0).normal(1, size=(1500, 4)).astype(np.float32), Statistics()
-    rows[0, 0] = 3000
-    for part in np.split(rows, 5):
-        statistics.add_tokens(part[None])
-    statistics.flush()
-    centred = rows - statistics.mean
-    np.testing.assert_allclose(statistics.hessian(is_centred=True), centred.T @ centred / 1500, rtol=1e-3, atol=1e-4)
-    np.testing.assert_allclose(statistics.energy(), 2, rtol=0.15)
-    assert statistics.most[0] == 3000
+@pytest.mark.parametrize("scheme", SCHEMES[2:], ids=str)
+def test_the_search_for_scales_beats_the_plain_range_and_spares_the_inputs_that_matter(scheme):
+    weights, importance = np.random.default_rng(0).normal(size=(400, 64)).astype(np.float32), np.arange(64) % 8 == 0
+    plain, even, weighed = (
+        np.square(restored(rounded, scheme) - weights)
+        for rounded in (
+            round_weights(weights, scheme, np.float32, None, np.zeros(64)),  # All scales tie, and the first one wins.
+            round_weights(weights, scheme, np.float32),
+            round_weights(weights, scheme, np.float32, None, importance + 1e-3),
+        )
+    )
+    assert even.mean() < 0.95 * plain.mean() and even.mean() < (0.007 if scheme.symmetric else 0.0063)
+    assert weighed[:, importance].mean() < 0.8 * even[:, importance].mean()
+
+
+def test_damping_keeps_compensation_from_fitting_a_few_rows():
+    weights, seen = np.random.default_rng(0).normal(size=(64, 128)), np.random.default_rng(1).normal(size=(100, 128))
+    plain, compensated = (
+        np.square(restored(round_weights(weights, BLOCKS_4[32], np.float32, how), BLOCKS_4[32]) - weights).sum()
+        for how in (None, Compensation.of(seen.T @ seen, np.zeros(128)))
+    )
+    assert compensated < 1.6 * plain
+
+
+def test_a_large_mean_does_not_damp_what_is_known_of_the_rest():
+    weights, scheme, rows = np.random.default_rng(0).normal(size=(64, 64)), BLOCKS_4[32], correlated(500, 64, 1) + 30
+    errors = []
+    for variances in (None, rows.var(axis=0)):
+        compensation = Compensation.of(rows.T @ rows / len(rows), np.zeros(64), variances)
+        error = restored(round_weights(weights, scheme, np.float32, compensation), scheme) - weights
+        errors.append(np.square((rows - 30) @ error.T).mean())
+    assert errors[1] < 0.5 * errors[0]

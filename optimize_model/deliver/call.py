@@ -84,7 +84,7 @@ class Call:
             request.check(found)
         if given["jobs"] < 1:
             raise OptionError("--jobs must be 1 or more")
-        if given["jobs"] > 1 and given["metric"]:
+        if given["jobs"] > 1 and given.get("metric"):
             raise OptionError("a metric cannot be sent to other processes; leave jobs out")
         source, output = given.pop("source"), given.pop("output")
         if not isinstance(given["data"], Path | None):  # the samples are no business of the report

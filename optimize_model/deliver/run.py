@@ -13,7 +13,8 @@ from ..progress import Progress
 from ..storage import check_writable, is_among, make_folder, write_atomically
 from . import folders, genai
 from .call import Call
-from .deliverable import Deliverable, make
+from .deliverable import make
+from .exported_model import deliverable_for
 from .load_lines import load_lines
 from .origins import prepared, renamed
 from .plot import write_plot
@@ -58,7 +59,7 @@ def _carry_out(call: Call, report: Report, progress: Progress, finished: Listene
         export = Export.of(call.source)
         models = [path for path in (call.source, call.output) if isinstance(path, Path)]
         _check_report(call, [], models)
-        report.outcomes = make(Deliverable([export], {export.parts[0]: call.output}), call, progress)
+        report.outcomes = make(deliverable_for([export], {export.parts[0]: call.output}, whole=False), call, progress)
         finished(report.outcomes)
 
 

@@ -88,6 +88,7 @@ class Pass:
 
 # The names that `--enable` takes, and where each is off without it.
 OPT_IN = {
+    "batch-turns": "in a folder for GenAI, which never asks for one",
     "experts": "on the CPU for large experts in floats, if the graph computes only the chosen ones",
     "linear-as-conv": "for text",
     "lift-conv": "for all models",
@@ -149,6 +150,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("pack-projections", "packing projections", packing.rules, when=config.genai),
         Pass("last-real-token", "keeping the last logits", None, actions.keep_last_real_token, config.genai),
         Pass("kv-buffers", "shrinking the KV buffers", RuleSet(), actions.shrink_kv_buffers, shrinks_buffers),
+        Pass("batch-turns", "taking a second turn in a batch, which needs ONNX Runtime 1.32", when=False),
         Pass("window-buffers", "keeping only a sliding window in its KV buffer", when=False),  # within the one above
         Pass(
             "integer-fusions",

@@ -80,6 +80,12 @@ def test_replacing_one_graph_leaves_the_weights_that_another_reads(tmp_path):
     assert results(out) == results(source) | {"decode.onnx": results(other)["decode.onnx"]}
 
 
+def test_one_graph_that_is_optimized_in_place_keeps_its_data_file(tmp_path):
+    model = listed(tmp_path / "in", model=8) / "model.onnx"
+    assert call("--no-verify", model, model).exit_code == 0
+    assert data_sizes(model.parent) == {"model.onnx.data": 5120}
+
+
 def test_a_graph_without_weights_gets_its_data_file_too(tmp_path):
     source = listed(tmp_path / "in", model=1)
     onnx.save(model_of("g (float[B,32] x) => (float[B,32] y) { y = Relu(x) }"), source / "model.onnx")

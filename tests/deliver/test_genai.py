@@ -70,6 +70,12 @@ def test_it_gives_the_originals_64_greedy_tokens_alone_and_in_a_padded_batch(nam
     assert generated(folder, PROMPTS, 64, unseen) == expected
 
 
+@pytest.mark.parametrize(("flags", "newest"), [((), False), (("--enable", "batch-turns"), True)])
+def test_a_folder_needs_the_newest_runtime_only_for_a_batchs_second_turn(source, tmp_path, flags, newest):
+    (entry,) = reported(tmp_path, source, tmp_path / "fast", "--genai", "--no-verify", *flags)["models"]
+    assert (entry["result"]["runtime"]["oldest"] == "1.32") == newest
+
+
 def test_verification_generates_through_genai(source, tmp_path):
     (entry,) = reported(tmp_path, source, tmp_path / "fast", "--genai")["models"]
     assert "ran-under-genai" in codes_of(entry)

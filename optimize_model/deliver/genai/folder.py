@@ -148,6 +148,8 @@ class GenAIFolder(Deliverable):
             short_context=short_context(settings),
             speculate=chosen.speculate and name == config.DECODER,
         )
+        if "batch-turns" not in chosen.enable:  # GenAI takes none, and the folder then loads in an older runtime.
+            chosen = chosen.amended(disable=["batch-turns"])
         if name == config.DRAFT:  # A wrong guess is taken back, which a window's buffer cannot do.
             chosen = chosen.amended(disable=["window-buffers"], enable=set(chosen.enable) - {"window-buffers"})
         return chosen, self._unfinished / name

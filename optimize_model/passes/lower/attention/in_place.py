@@ -89,6 +89,7 @@ def attend(
     if bias is not None:
         bias = g.cast(floored(g, bias, floor_of(dtype)), dtype)
         bias = g.expand(bias, (*facts.shape(bias)[:2], facts.shape(parts[QUERY])[1], facts.shape(bias)[3]))
+    takes_turns = g.program.target.computes(QUERY_LENGTHS) and "batch-turns" not in g.program.disabled
     sinks = attribute(node, "sinks")
     cos, sin = (g.constant(table, dtype, "rope") for table in rotation[:2]) if rotation else (None, None)
     result, *presents = g.multi(
@@ -105,7 +106,7 @@ def attend(
         g.constant(sinks, dtype) if sinks else None,
         *[None] * 4,
         # Without them, the kernel refuses several tokens after a past in a batch.
-        g.cast(lengths.new, INT32) if g.program.target.computes(QUERY_LENGTHS) else None,
+        g.cast(lengths.new, INT32) if takes_turns else None,
         num_heads=heads,
         kv_num_heads=attribute(node, "kv_heads"),
         scale=attribute(node, "scale"),

@@ -28,6 +28,8 @@ NODES = {
     "ms.GatedRMSNorm": ("t t t", ""),
     "ms.MoE": ("t t t t t", "k=1"),
     "ms.QMoE": ("t t u t t u t", "k=1"),
+    "ms.DynamicQuantizeLSTM": ("t u u f i f f f f u f u", "hidden_size=1"),
+    "ms.GatherBlockQuantized": ("u l t", ""),
     "ms.QAttention": ("t u f f f", "num_heads=1"),
     **dict.fromkeys(["ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization"], ("t t t", "")),
     **dict.fromkeys(["LayerNormalization", "RMSNormalization", "ms.BiasGelu", "ms.FusedMatMul"], ("t t", "")),

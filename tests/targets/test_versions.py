@@ -7,7 +7,7 @@ import onnx
 import pytest
 from attention_graphs import CACHED, CAUSAL, REAL, X, block, heads, hiding, with_cache
 from command import call, refusal, reported, small
-from harness import BERT, EXPORTS, assert_same, feeds_for
+from harness import BERT, EXPORTS, assert_same, feeds_for, rewritten
 from small_graphs import graph
 
 from optimize_model import FusionOptions, OptionError, optimize
@@ -127,11 +127,14 @@ def test_a_version_that_cannot_be_written_for(source, runtime, cause):
     assert cause in refusal(call(source, "--dry-run", "--runtime", runtime), 2)
 
 
-def test_an_input_with_a_later_operator_or_flag_is_refused():
+def test_an_input_with_a_later_operator_is_refused():
     with pytest.raises(OptionError, match=r"needs ONNX Runtime 1\.22"):
         optimize(optimize(LLAMA, options=FusionOptions(opset=18)).model, runtime="1.21")
-    with pytest.raises(OptionError, match=r"--quantize int8 of this model needs ONNX Runtime 1\.22"):
-        optimize(LLAMA, runtime="1.21", options=FusionOptions(quantize="int8"))
+
+
+def test_a_runtime_without_blocks_of_eight_bits_gets_per_token_ranges():
+    result = rewritten(LLAMA, runtime="1.21", quantize="int8", scheme="int8-block32")
+    assert result.ops["MatMulIntegerToFloat"] and not result.ops["MatMulNBits"]
 
 
 def test_an_ir_version_that_is_merely_declared_is_lowered():

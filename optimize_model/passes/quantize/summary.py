@@ -26,9 +26,16 @@ def summarize(program: Program, plan: WeightPlan, others: Iterable[Scheme], flag
         program.note("quantized", f"quantized weights: {counts}")
     elif not plan.spared:
         program.note("nothing-to-quantize", f"{flag}: no weight to quantize")
-    if program.target.on_gpu and plan.matrices(*PRODUCTS):
+    kinds = {plan.recipes[matrix].scheme for matrix in plan.matrices(*PRODUCTS)}
+    if program.target.on_gpu and kinds:
         advice = f"set ORT_FPA_INTB_GEMM=1 where the model runs, for CUDA's fast float16 x {flag} GEMM"
         program.note("cuda-fast-gemm", f"{flag}: {advice}")
+    if program.target.in_browser and any(scheme.may_saturate for scheme in kinds):
+        advice = "int8 products run in WebAssembly, also under WebGPU; for WebGPU, pass --float16 instead"
+        program.note("int8-not-on-webgpu", advice)
+    if program.target.in_browser and any(scheme.block for scheme in kinds):
+        advice = "int4 is for WebGPU; in WebAssembly it is many times slower than float32, so pass int8 for that"
+        program.note("int4-slow-in-webassembly", advice)
     if plan.spared:
         reason = "where integers would be slower or too inaccurate"
         program.note("weights-spared", f"{flag}: {plan.spared} weights stay in floats, {reason}")

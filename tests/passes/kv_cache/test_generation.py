@@ -213,7 +213,7 @@ def test_quantized_projections_are_packed_with_the_same_numbers():
         rewritten(decoder(), genai=True, quantize="int8", disable=names) for names in ([], ["pack-projections"])
     )
     turns = turns_of([range(STEPS)] * len(PROMPTS))
-    assert apart.ops["MatMulNBits"] - packed.ops["MatMulNBits"] == 2
+    assert apart.ops["MatMulIntegerToFloat"] - packed.ops["MatMulIntegerToFloat"] == 2
     np.testing.assert_allclose(generated_logits(packed.model, turns), generated_logits(apart.model, turns), atol=1e-4)
 
 

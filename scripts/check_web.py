@@ -46,8 +46,8 @@ USUAL = (
     "t5-optimum-eager-op18-decoder_with_past",
     "vae_decoder-dynamo-sdpa-op18",
 )
-# The last bit of an activation can change its code, so quantized results are compared on average.
-EXACT, QUANTIZED = (2e-3, True, False), (2e-2, False, True)
+# Quantized results are compared on average: providers round activations differently, or not at all in MatMulNBits.
+EXACT, QUANTIZED = (2e-3, True, False), (5e-2, False, True)
 LARGE = re.compile("Attention|MatMul(?!Integer)|Gemm|Conv|Norm|Gelu|Rotary|Softmax|Resize")
 ROUNDS, REPEATS = 2, 5
 _names = (f"file{number}" for number in itertools.count())

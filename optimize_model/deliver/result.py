@@ -137,11 +137,6 @@ def _caveats(build: Build) -> Iterator[Note]:
             "opset-not-lowered",
             f"--opset {config.opset} is below the input's {opset}, which is kept; export it with the lower opset",
         )
-    if target.in_browser and config.quantize == "int8":
-        yield warning(
-            "int8-not-on-webgpu",
-            "int8 products run in WebAssembly, also under WebGPU; for WebGPU, pass --float16 instead",
-        )
     if oldest.silent:
         yield Note(
             "older-runtimes-wrong",

@@ -109,7 +109,9 @@ class Sizes:
                 zero = reduced
         # The youngest atom is explained by the older ones. An input's size is shared by all branches, so only
         # the main graph may redefine it.
-        for atom in reversed(atoms_of(zero)):
+        sides = ([atoms for atoms, factor in terms_of(zero).items() if factor * sign > 0] for sign in (1, -1))
+        alone = [side[0] for side in sides if len(side) == 1]  # only such a term is a sum of the others
+        for atom in (atom for atom in reversed(atoms_of(zero)) if (atom,) in alone):
             factor, rest = divide(zero, atom.dim)
             solution = exact_quotient(-rest, factor) if isinstance(factor, int) else None
             if atom.kind == "min" and not self.learns_caps:

@@ -149,7 +149,10 @@ class Actions:
                 "int4 without --data rounds to nearest and is not measured; "
                 "calibrating on a sample of your text can halve the KL divergence",
             )
-        quantize.quantize(program, self.scheme, ids=self.token_inputs, recipes=self.recipes)
+        # A step has one row, but the encoder's states have many, and for those blocks are slow.
+        is_usual = self.rows == "one" and self.scheme == self.ladder.usual and program.target.is_tuned_for_cpu
+        contexts = [spec.name for spec in self.signature.with_role(Role.CONTEXT) if is_usual]
+        quantize.quantize(program, self.scheme, ids=self.token_inputs, recipes=self.recipes, contexts=contexts)
 
 
 def _unrelated_axes(signature: Signature) -> dict[str, dict[int, str]]:

@@ -25,7 +25,7 @@ T = TypeVar("T")
 PRODUCTS = ("MatMul", "Gemm", "ms.Attention")
 # A narrower matrix is a classifier, a router or a table of frequencies: little time, and much harm.
 MIN_SIDE = 16
-_CARRIES_IDS = LAYOUT | {"Cast", "Gather", "Slice", "Expand"}
+_CARRIES_INPUT = LAYOUT | {"Cast", "Gather", "Slice", "Expand"}
 _REARRANGES = ("Transpose", "Concat")
 
 
@@ -64,8 +64,10 @@ def find_weights(program: Program, ids: Collection[str]) -> WeightPlan:
     return plan
 
 
-def make_plan(program: Program, scheme: Scheme, ids: Collection[str], recipes: Recipes | None) -> WeightPlan:
-    """`scheme` is for the weights that have no recipe."""
+def make_plan(
+    program: Program, scheme: Scheme, ids: Collection[str], recipes: Recipes | None, contexts: Collection[str]
+) -> WeightPlan:
+    """`scheme` is for the weights that have no recipe, but for those that multiply one of the inputs `contexts`."""
     plan = find_weights(program, ids)
     multiplied, tables = plan.matrices(*PRODUCTS), plan.matrices("Gather")
     vocabularies = {table.channels for table in tables}
@@ -79,8 +81,10 @@ def make_plan(program: Program, scheme: Scheme, ids: Collection[str], recipes: R
         chosen = ROWS
         if not multiplied.isdisjoint(group):
             is_output = any(matrix.channels in vocabularies for matrix in group)
-            chosen = _nearest_that_runs(program, scheme, group, is_output)
-            if not _gains_from_rotation(chosen, group):
+            inputs = {node: operands(node)[1 - slot] for m in group for node, slot in _readers(m.stored)}
+            wanted = ROTATED if all(_comes_from(x, contexts) for x in inputs.values()) else scheme
+            chosen = _nearest_that_runs(program, wanted, group, is_output)
+            if not _gains_from_rotation(chosen, group[0].depth, inputs):
                 chosen = replace(chosen, rotation=None)
         plan.recipes |= {matrix: nearest(matrix, chosen) for matrix in group}
     plan.readers = {node: matrices for node, matrices in plan.readers.items() if matrices[0] in plan.recipes}
@@ -115,12 +119,10 @@ def _nearest_that_runs(program: Program, wanted: Scheme, group: list[Matrix], is
     return next(scheme for scheme in schemes if runs(program, scheme, dtype, is_rearranged=is_rearranged))
 
 
-def _gains_from_rotation(scheme: Scheme, group: list[Matrix]) -> bool:
-    readers = [node for matrix in group for node, _ in _readers(matrix.stored)]
-    inputs = [operands(node)[1 - _weight_slot(node)] for node in readers]
-    if not scheme.rotation or group[0].depth % scheme.rotation or None in map(facts.known_rank, inputs):
+def _gains_from_rotation(scheme: Scheme, depth: int, inputs: dict[ir.Node, ir.Value]) -> bool:
+    if not scheme.rotation or depth % scheme.rotation or None in map(facts.known_rank, inputs.values()):
         return False
-    return any(may_have_loud_channels(x) for node, x in zip(readers, inputs) if op(node) in PRODUCTS)
+    return any(may_have_loud_channels(x) for node, x in inputs.items() if op(node) in PRODUCTS)
 
 
 def _weight_slot(node: ir.Node) -> int:
@@ -184,7 +186,7 @@ def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
             yield reader, slot
 
 
-def _comes_from(indices: ir.Value, ids: Collection[str]) -> bool:
-    while node := producer(indices, *_CARRIES_IDS):
-        indices = operands(node)[0]
-    return indices.is_graph_input() and indices.name in ids
+def _comes_from(value: ir.Value, inputs: Collection[str]) -> bool:
+    while node := producer(value, *_CARRIES_INPUT):
+        value = operands(node)[0]
+    return value.is_graph_input() and value.name in inputs

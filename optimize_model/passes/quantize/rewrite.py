@@ -27,9 +27,14 @@ from .stored import READERS, StoredWeights, find_stored
 from .summary import float_weights, mention_floats, summarize
 
 
-def quantize(program: Program, scheme: Scheme, *, ids: Collection[str], recipes: Recipes | None) -> None:
-    """`scheme` is for the weights that have no recipe, and `ids` names the inputs that hold tokens."""
-    plan, before = make_plan(program, scheme, ids, recipes), float_weights(program)
+def quantize(
+    program: Program, scheme: Scheme, *, ids: Collection[str], recipes: Recipes | None, contexts: Collection[str] = ()
+) -> None:
+    """`scheme` is for the weights that have no recipe, and `ids` names the inputs that hold tokens.
+
+    `contexts` names the inputs that hold an encoder's states, if their products are to get an encoder's scheme.
+    """
+    plan, before = make_plan(program, scheme, ids, recipes, contexts), float_weights(program)
     experts = QuantizedExperts(find_experts(program), scheme, recipes)
     found = find_convolutions(program)
     calibrated = {node: recipe for node in found if recipes and (recipe := recipes.get(recipe_key(found[node])))}

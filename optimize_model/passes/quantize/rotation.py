@@ -15,6 +15,7 @@ from ...graph.builder import Builder
 from ...graph.nodes import op, operands
 from ...graph.ops import LAYOUT
 
+_ROWS_AT_ONCE = 256
 _MOVES = LAYOUT | {"Cast", "Gather", "Slice"}
 # Attention averages its values, and a plain activation has no gain or gate that could make one channel loud.
 _EVEN_CHANNELS = {"ConcatFromSequence", "Gelu", "ms.Gelu", "ms.FastGelu", "ms.QuickGelu", "Relu", "Sigmoid", "Tanh"}
@@ -29,8 +30,14 @@ def hadamard(size: int) -> np.ndarray:
 
 
 def rotated(rows: np.ndarray, size: int | None) -> np.ndarray:
-    """Along the last axis."""
-    return (rows.reshape(-1, size) @ hadamard(size)).reshape(rows.shape) if size else rows
+    """Each row. Signed sums in float64 are exact, so the bytes do not depend on the machine's BLAS."""
+    if not size:
+        return rows
+    result, signs = np.empty(rows.shape, np.result_type(rows, np.float32)), np.sign(hadamard(size), dtype=np.float64)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = rows[start : start + _ROWS_AT_ONCE]
+        result[start : start + _ROWS_AT_ONCE] = (part.reshape(-1, size) @ signs).reshape(part.shape) / np.sqrt(size)
+    return result
 
 
 def rotate(g: Builder, x: ir.Value, size: int | None, *, back: bool = False) -> ir.Value:

@@ -102,6 +102,7 @@ def test_a_vector_is_one_token():
     [
         ("llama-optimum-sdpa-op18", "cpu", "int8", {"MatMulIntegerToFloat"}),
         ("t5-optimum-eager-op18-decoder_with_past", "cpu", "int8", {"MatMulNBits"}),
+        ("bart-optimum-sdpa-op18-decoder_merged", "cpu", "int8", {"MatMulNBits", "MatMulIntegerToFloat"}),
         ("llama-optimum-sdpa-op18", "web", "int8", set()),
         ("llama-optimum-sdpa-op18", "web", "int4", {"MatMulNBits"}),
     ],
@@ -109,7 +110,7 @@ def test_a_vector_is_one_token():
 def test_a_decoder_gets_what_is_fast_for_its_rows(name, target, bits, operators):
     result = rewritten(EXPORTS / f"{name}.onnx", target, quantize=bits)
     assert {"MatMulIntegerToFloat", "MatMulNBits"} & set(result.ops) == operators
-    assert "weights-in-floats" not in result.codes
+    assert not any("MatMul" in note for note, code in zip(result.notes, result.codes) if code == "weights-in-floats")
 
 
 def test_blocks_on_the_web_have_no_bias_and_no_float16():

@@ -66,7 +66,7 @@ def _hides_the_rest(g: Builder, seen: ir.Value, bias: ir.Value) -> bool:
     dtype = facts.dtype(bias)
     counted, added = (read_operand(g, value, scalable=False)[0] for value in (seen, bias))
     cast = producer(counted.source, "Cast")
-    test = producer(cast and cast.inputs[0], "Greater")
+    test = producer(cast.inputs[0] if cast else None, "Greater")
     # A learnt bias has no form that could be evaluated, but it may be the very thing that is tested.
     if test is not None and test.inputs[0] is added.source and (limit := facts.known_scalar(test.inputs[1])):
         dims = facts.shape(g.Add(g.cast(seen, dtype), bias))

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -23,83 +21,10 @@ from .census import WEIGHS
 from .factors import is_separable, weigh_result, weigh_values
 from .fills import is_mild, is_normalized
 from .guards import read_guard
-from .sinks import Sink, read_sink
+from .links import Link, back_to_softmax, need_private, ways_to_products
 from .write import write
 
 rules = RuleSet()
-
-MAX_LINKS = 32  # nodes between the two products
-_MAX_VISITS = 200
-
-
-class _Link(NamedTuple):
-    """A node on the way, by the operand that carries the scores and by its result."""
-
-    operand: ir.Value
-    result: ir.Value
-    sink: Sink | None = None  # the link is then a softmax with one more column, which is cut off after it
-
-    @property
-    def node(self) -> ir.Node:
-        return self.sink.softmax if self.sink else maker_of(self.result)
-
-    @property
-    def other(self) -> ir.Value:
-        """The second operand of an arithmetic node."""
-        return next(other for scores, other in both_orders(self.node) if scores is self.operand)
-
-
-def _back_to_softmax(g: Builder, value: ir.Value, depth: int = MAX_LINKS) -> list[_Link] | None:
-    links: list[_Link] = []
-    while len(links) < depth and (node := producer(value, "Softmax", "Cast", "Where", "Mul", "Div", *LAYOUT)):
-        operand = operands(node)[0]
-        if op(node) == "Mul":
-            return _through_factor(g, node, links, depth)
-        if op(node) == "Where":
-            operand = operands(node)[2 if facts.known_scalar(node.inputs[1]) == 0 else 1]
-        links.insert(0, _Link(operand, value))
-        if op(node) == "Softmax":
-            return links
-        value = operand
-    sink = read_sink(g, value)
-    return None if sink is None else [_Link(sink.scores, value, sink), *links]
-
-
-def _through_factor(g: Builder, mul: ir.Node, after: list[_Link], depth: int) -> list[_Link] | None:
-    """Either operand may hold the probabilities. The depth halves, so that a tree of products is not searched whole."""
-    for operand in operands(mul):
-        if (before := _back_to_softmax(g, operand, (depth - len(after)) // 2)) is not None:
-            return [*before, _Link(operand, mul.outputs[0]), *after]
-    return None
-
-
-def _carriers(node: ir.Node) -> list[ir.Value]:
-    """The operands that the scores may come through."""
-    name = op(node)
-    if name in LAYOUT or name in ("Cast", "Tanh", "Sub", "Div", "Clip", "Expand"):
-        found = operands(node)[:1]
-    elif name in ("Add", "Mul", "Max", "Where"):
-        found = operands(node)[-2:]
-    else:
-        raise Refusal(f"its scores come from {describe(node)}")
-    return [value for value in found if facts.is_float(value) and not facts.is_fixed(value)]
-
-
-def _ways_to_products(value: ir.Value) -> Iterator[list[_Link]]:
-    """Each chain from a product of two tensors to `value`, shortest first."""
-    pending, reasons = [[_Link(value, value)]], []
-    for links in pending:
-        node = links[0].operand.producer()
-        if node is None or len(links) > MAX_LINKS or len(pending) > _MAX_VISITS:
-            continue
-        if op(node) == "MatMul":
-            yield links
-            continue
-        try:
-            pending += [[_Link(operand, links[0].operand), *links] for operand in _carriers(node)]
-        except Refusal as refusal:
-            reasons.append(refusal)
-    raise reasons[0] if reasons else Refusal("its scores are not a MatMul of queries and keys")
 
 
 def _swapped(view: View) -> View:
@@ -109,7 +34,7 @@ def _swapped(view: View) -> View:
 class _Reader:
     """Follows the links forwards. Every view is carried along to the layout in which the values are weighed."""
 
-    def __init__(self, g: Builder, links: list[_Link], transposed: bool, dims: Shape) -> None:
+    def __init__(self, g: Builder, links: list[Link], transposed: bool, dims: Shape) -> None:
         self.g = g
         self.links = links
         self.transposed = transposed  # the last product is value' @ weights'
@@ -199,7 +124,7 @@ class _Reader:
         view = read_operand(self.g, value, scalable=False)[0]
         return self.carried(broadcast(self.g, view, self.shape_before(index + 1)), index + 1)
 
-    def _follow(self, block: Block, link: _Link, index: int) -> None:
+    def _follow(self, block: Block, link: Link, index: int) -> None:
         node, name = link.node, op(link.node)
         if name in LAYOUT or name == "Expand":
             return
@@ -235,7 +160,7 @@ class _Reader:
                 need(per_row and not masked, f"{describe(node)} scales the scores in a way that cannot go into Q")
             block.adjustments.append(Adjustment(name, term))
 
-    def _floor(self, link: _Link) -> float:
+    def _floor(self, link: Link) -> float:
         node = link.node
         bounds = [value for value in node.inputs if value is not link.operand]
         low = facts.known_scalar(bounds[0]) if bounds else None
@@ -244,13 +169,13 @@ class _Reader:
             raise Refusal(f"{describe(node)} clips the scores")
         return low
 
-    def _select(self, block: Block, link: _Link, index: int) -> None:
+    def _select(self, block: Block, link: Link, index: int) -> None:
         kind, condition, fill = _selection(link)
         if fill is None or 0 != fill > HIDES:
             raise Refusal(f"{describe(link.node)} overwrites scores without masking them")
         block.adjustments.append(Adjustment(kind, self._term(condition, index), fill))
 
-    def _reweigh(self, block: Block, link: _Link, index: int) -> None:
+    def _reweigh(self, block: Block, link: Link, index: int) -> None:
         changes = f"{describe(link.node)} changes its probabilities"
         if op(link.node) == "Where":
             kind, other, fill = _selection(link)
@@ -276,7 +201,7 @@ class _Reader:
         block.guarded |= op(link.node) == "Where"  # which may be what hides the NaN of a row with no key
 
 
-def _selection(link: _Link) -> tuple[str, ir.Value, float | None]:
+def _selection(link: Link) -> tuple[str, ir.Value, float | None]:
     """Whether a Where keeps or drops the operand where its condition holds, the condition, and what it writes."""
     condition, chosen, other = operands(link.node)
     keeps = chosen is link.operand
@@ -288,24 +213,6 @@ def _is_largest(bound: ir.Value) -> bool:
     return number is not None and number >= float(facts.dtype(bound).max)
 
 
-def _twins(weights: ir.Value, product: ir.Node) -> list[ir.Node]:
-    """Products that weigh other values of the same shape, and so fuse too. Equal softmaxes have become one by now."""
-    slot = product.inputs.index(weights)
-    dims = facts.fact(product.inputs[1 - slot]).shape
-    readers = [reader for reader, index in weights.uses() if op(reader) == "MatMul" and index == slot]
-    return [reader for reader in readers if facts.fact(reader.inputs[1 - slot]).shape == dims]
-
-
-def _need_private(links: list[_Link], product: ir.Node) -> None:
-    """The fused operators do not give out their probabilities, so these would have to be computed twice."""
-    ours = {product, *(link.node for link in links), *_twins(links[-1].result, product)}
-    for link in links:
-        need(not link.result.is_graph_output(), "its probabilities are an output of the model")
-        for reader in link.result.consumers():
-            guards = op(reader) == "IsNaN" and set(reader.outputs[0].consumers()) <= ours
-            need(reader in ours or guards, f"its probabilities are also read by {describe(reader)}")
-
-
 @rules.on("MatMul", name="attention")
 def fuse_attention(g: Builder, node: ir.Node) -> Replacement | None:
     """Fuses self-attention and cross-attention, with their masks and KV cache."""
@@ -315,10 +222,10 @@ def fuse_attention(g: Builder, node: ir.Node) -> Replacement | None:
 def read_attention(g: Builder, node: ir.Node) -> dict[ir.Value, ir.Value] | None:
     """The replacements for the product's result and for the caches; None if no softmax weighs either operand."""
     for transposed, (weights, values) in enumerate(both_orders(node)):
-        if (after := _back_to_softmax(g, weights)) is None:
+        if (after := back_to_softmax(g, weights)) is None:
             continue
         WEIGHS.set(after[0].node, node)
-        _need_private(after, node)
+        need_private(after, node)
         need(min(facts.rank(weights), facts.rank(values)) >= 2, f"{describe(node)} multiplies by a vector")
         result, (value, _) = View.of(node.outputs[0]), read_operand(g, values, scalable=False)
         rows, value = (_swapped(result).shape[:-1], _swapped(value)) if transposed else (result.shape[:-1], value)
@@ -326,7 +233,7 @@ def read_attention(g: Builder, node: ir.Node) -> dict[ir.Value, ir.Value] | None
             g.sizes.learn_positive(dim)  # as for the scores: attention has at least one sequence
         refusal = None
         try:
-            for before in _ways_to_products(after[0].operand):
+            for before in ways_to_products(after[0].operand):
                 try:
                     reader = _Reader(g, before[:-1] + after, bool(transposed), (*rows, value.shape[-2]))
                     block = reader.read(for_each_query(g, value, rows))

@@ -45,7 +45,7 @@ def append_to_widened_cache(g: Builder, node: ir.Node) -> Replacement | None:
 def _append_before(value: ir.Value, queries: object) -> ir.Node | None:
     """The Concat of (batch, heads, tokens, size) that adds an entry for each query, in a narrower type than `value`."""
     cast = producer(value, "Cast")
-    narrow = cast and operands(cast)[0]
+    narrow = operands(cast)[0] if cast else None
     reshape = producer(narrow, *RESHAPES)
     join = producer(reshape.inputs[0] if reshape else narrow, "Concat")
     if join is None or len(join.inputs) != 2 or facts.rank(join.outputs[0]) != 4 or facts.axis_of(join, 0) != 2:

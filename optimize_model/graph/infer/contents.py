@@ -106,8 +106,8 @@ def _elements(call: Call, name: str, result: Fact) -> list[np.ndarray] | None:
 def _corrects_quotient(sizes: Sizes, unequal: ir.Value, inexact: ir.Value) -> bool:
     """Floor division corrects a quotient that has a remainder and operands of unequal signs. Sizes never have both."""
     negation, cast = producer(unequal, "Not"), producer(inexact, "Cast")
-    signs = producer(negation and negation.inputs[0], "Equal")
-    if signs is None or (remainder := producer(cast and cast.inputs[0], "Mod")) is None:
+    signs = producer(negation.inputs[0] if negation else None, "Equal")
+    if signs is None or (remainder := producer(cast.inputs[0] if cast else None, "Mod")) is None:
         return False
     divided = [facts.contents(x) for x in operands(remainder)]
     signed = [producer(sign, "Sign") for sign in operands(signs) if facts.known_scalar(sign) != 1]

@@ -29,7 +29,9 @@ def unaffected_rows(
     before = {probe.label: outputs for probe, outputs in probed}
     found = {}
     for probe, outputs in session.replay(probe for probe, _ in probed):
-        for name, rows in {} if isinstance(outputs, Refused) else pooled.items():
+        if isinstance(outputs, Refused):
+            continue
+        for name, rows in pooled.items():
             one, other = before[probe.label][name], outputs[name]
             if isinstance(one, np.ndarray) and one.dtype.kind == "f" and one.shape == other.shape:
                 same = np.abs(one - other) <= _ROUNDING * np.abs(one).max(initial=0)

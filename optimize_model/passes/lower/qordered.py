@@ -15,7 +15,8 @@ import onnx_ir as ir
 from ...analysis.linear import without_bias
 from ...analysis.operands import scaled
 from ...errors import OptionError
-from ...fusions.attention.scores import MAX_LINKS, read_attention
+from ...fusions.attention.links import MAX_LINKS
+from ...fusions.attention.scores import read_attention
 from ...graph import facts
 from ...graph.attention import BIAS, KEY_MASK, PAST_KEY, is_plain
 from ...graph.builder import Builder, Operand

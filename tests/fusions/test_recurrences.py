@@ -24,6 +24,7 @@ from small_graphs import graph
 
 from optimize_model import optimize
 from optimize_model.fusions.census import Tally
+from optimize_model.fusions.recurrences.formula import run_node
 from optimize_model.measure.sameness import Comparison
 from optimize_model.models.signature import read_signature
 from optimize_model.storage import load_model
@@ -333,3 +334,27 @@ def test_no_rule_relies_on_the_traced_length():
     )
     outputs = session_of(result.model).run(["y3", "y4"], feeds_for(model, {"B": 1, "S": 12}))
     assert [output.shape[1] for output in outputs] == [9, CHUNK]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "CumSum<reverse = 1>(x, -1)",
+        "CumSum<exclusive = 1>(x, 0)",
+        "CumSum<exclusive = 1, reverse = 1>(x, 1)",
+        "Pad(x, [1, -1, 0, 2])",
+        "Pad(x, [2, -1], 0.5, [-1])",
+        "ScatterElements<axis = 1>(x, [[3], [-2]], W2x1)",
+        "Shape<start = -1>(x)",
+    ],
+)
+def test_probes_compute_a_node_as_the_runtime_does(call):
+    model = graph("float[2,4] x", f"y = {call}")
+    (node,), feed = load_model(model).graph, feeds_for(model, {})
+    inputs = [feed["x"], *(value.const_value.numpy() for value in node.inputs[1:])]
+    np.testing.assert_allclose(run_node(node, inputs)[0], session_of(model).run(None, feed)[0], atol=1e-6)
+
+
+def test_a_decay_that_differs_within_a_head_is_not_computed_once():
+    assert rewritten(mamba_step()).rules["decay-by-head"] == 2
+    assert not rewritten(mamba_step({"repeated_bias": "W4x6", "repeated_decay": "W4x6x8"})).rules["decay-by-head"]

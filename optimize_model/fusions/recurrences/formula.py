@@ -130,7 +130,8 @@ class Formula:
 
     def landmarks(self) -> tuple[int, int, list[int]]:
         """The length of a chunk (or 0), the largest number that a position or size meets, and those it may equal."""
-        periods, marks, equals = [0], [0], []
+        periods, marks = [0], [0]
+        equals: list[int] = []
         for node in self.region.nodes:
             if op(node) in ("Concat", "Expand", "Reshape") or is_known_size(node):
                 continue  # these name widths
@@ -156,7 +157,7 @@ class Formula:
                 continue
             inputs = [known[value] if value in known else _widened(facts.array(value)) for value in node.inputs]
             try:
-                known.update(zip(node.outputs, _run(node, inputs)))
+                known.update(zip(node.outputs, run_node(node, inputs)))
             except (ValueError, IndexError):
                 return None
             for value in node.inputs:
@@ -173,7 +174,7 @@ def _widened(data: np.ndarray) -> np.ndarray:
     return data if data.dtype.kind in "biu" else data.astype(np.float64)
 
 
-def _run(node: ir.Node, inputs: list[Any]) -> list[np.ndarray]:
+def run_node(node: ir.Node, inputs: list[Any]) -> list[np.ndarray]:
     if op(node) in _EVALUATORS:
         with np.errstate(all="ignore"):
             return [_EVALUATORS[op(node)](node, *inputs)]

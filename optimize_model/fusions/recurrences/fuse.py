@@ -32,7 +32,10 @@ def expect_longer_inputs(program: Program) -> None:
 
 @rules.on("Exp", name="recurrence")
 def mark_output(g: Builder, node: ir.Node) -> Replacement | None:
-    """A replacement goes before the node that it is built at, and only the region's output comes after all leaves."""
+    """Fuses the gated delta rule and Mamba2's scan, for one token or for chunks of them.
+
+    A replacement goes before the node that it is built at, and only the region's output comes after all its leaves.
+    """
     if is_decay(node):
         need_kernel(g.program, "ms.LinearAttention", facts.dtype(node.outputs[0]))
         DECAY.set(maker_of(find_region(node).output), node)

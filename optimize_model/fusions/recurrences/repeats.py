@@ -30,9 +30,9 @@ def _feeds_decay(value: ir.Value, distance: int = _DISTANCE) -> bool:
     return distance > 0 and any(is_decay(node) or _feeds_decay(node.outputs[0], distance - 1) for node in near)
 
 
-@rules.on("Add", "Mul", name="recurrence")
-def decay_once_for_each_head(g: Builder, node: ir.Node) -> Replacement | None:
-    """Fuses the gated delta rule and Mamba2's scan, for one token or for chunks of them."""
+@rules.on("Add", "Mul")
+def decay_by_head(g: Builder, node: ir.Node) -> Replacement | None:
+    """A decay is computed once for each head, and then repeated."""
     result = node.outputs[0]
     for x, constant in both_orders(node):
         widens = facts.is_constant(constant) and not facts.is_fixed(x) and facts.fact(x).shape != facts.shape(result)

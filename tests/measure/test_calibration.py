@@ -9,7 +9,7 @@ from data_files import archives, export, text_file
 from harness import SIZES, all_nodes, feeds_for, model_of, rewritten, session_of
 
 from optimize_model import FusionOptions, optimize
-from optimize_model.measure.calibration import calibrator
+from optimize_model.measure.calibration import observer
 from optimize_model.passes.quantize import schemes
 
 LOUD = np.where(np.arange(72) % 24, 1, 40).astype(np.float32)
@@ -43,7 +43,7 @@ def operators(result):
 
 
 def only(monkeypatch, scheme):
-    monkeypatch.setattr(calibrator, "offered_schemes", lambda *_, **__: [scheme])
+    monkeypatch.setattr(observer, "offered_schemes", lambda *_, **__: [scheme])
 
 
 def loud_layer(body="p = MatMul(n, w) y = Add(p, b)", outputs=""):

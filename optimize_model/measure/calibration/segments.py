@@ -47,7 +47,7 @@ def cut(graph: ir.Graph, layer_inputs: Collection[ir.Value], results: Collection
         crossing.append([value for value in (*crossing[-1], *node.outputs) if last_read.get(value, -1) > at])
         layers.append(layers[-1] + sum(value in layer_inputs for value in node.outputs))
     places = [at for at, values in enumerate(crossing) if all(isinstance(v.type, ir.TensorType) for v in values)]
-    segments, start = [], 0
+    segments, start = list[Segment](), 0
     while not segments or start < len(nodes):
         later = [at for at in places if layers[start] + _LAYERS <= layers[at] < layers[-1]] or [len(nodes)]
         near = [at for at in later if layers[at] < layers[later[0]] + _LAYERS]

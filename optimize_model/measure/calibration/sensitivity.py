@@ -15,12 +15,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ...graph.nodes import operands
 from ...runtime.feeds import Feeds, Sample
 from ...runtime.session import Outputs
 from ...storage import UniqueNames
 from ...targets import Target
 from .layers import Weight
-from .noise import STRENGTH, Injector, Noise, noises
+from .noise import STRENGTH, Injector, Noise, Site, noises
 from .segments import LoadedSegment, Segment, Shelf, cut
 
 _LANES = 12  # that go on from one segment to the next
@@ -61,7 +62,7 @@ def measure_sensitivities(
 ) -> None:
     """Raises Refused."""
     results = [value for value in model.graph.outputs if value.name in probes.outputs]
-    segments = cut(model.graph, {node.inputs[0] for weight in weights for node in weight.products}, results)
+    segments = cut(model.graph, {operands(node)[0] for weight in weights for node in weight.products}, results)
     sources = [noise for weight in weights for noise in noises(weight)]
     traffic = _Traffic(model, probes, target, folder)
     for number, segment in enumerate(segments, 1):
@@ -84,9 +85,8 @@ class _Traffic:
             return
         injector = Injector(copy, [site for noise in sources for site in noise.sites], self._names)
         loaded, live = LoadedSegment(copy, self._target, self._folder), [str(value.name) for value in segment.live]
-        lanes = {lane: [] for lane in self._lanes} | {
-            _Lane([(noise, 1 / max(noise.error, 1e-30))]): noise.sites for noise in sources
-        }
+        lanes = {lane: list[Site]() for lane in self._lanes}
+        lanes |= {_Lane([(noise, 1 / max(noise.error, 1e-30))]): noise.sites for noise in sources}
         keys, figures = {lane: next(self._keys) for lane in lanes}, dict.fromkeys(lanes, 0.0)
         for at, sample in enumerate(self._probes.samples):
             known = sample.feeds | self._exact[at] | injector.silence()

@@ -12,8 +12,8 @@ from .schemes import Scheme
 _WEIGHTS_AT_ONCE = 1 << 22
 _INPUTS_AT_ONCE = 32
 # The largest weight of a block becomes about this code. Beyond 8 it is clipped, which refines the others.
-_PEAK_CODES = (7.4, 7.7, 8.0, 8.3, 8.7)
-_SPANS = (15.0, 15.5, 16.0, 16.6)  # the same for a block's whole range, where it has a zero point
+_PEAK_CODES = np.array([7.4, 7.7, 8.0, 8.3, 8.7], np.float32)
+_SPANS = np.array([15.0, 15.5, 16.0, 16.6], np.float32)  # the same for a whole range, where it has a zero point
 # Of an input's own variance, and of the median input's. With less, compensation fits what only its data holds.
 _DAMPING, _FLAT_DAMPING = 0.2, 0.1
 # Without VNNI, x86 adds two neighbouring products of a weight and an activation (up to 255) in 16 bits, and saturates.
@@ -167,12 +167,12 @@ def _search(columns: np.ndarray, scheme: Scheme, importance: np.ndarray | None) 
     weighing = in_blocks(weighing.astype(np.float32)[:, None], scheme.block)[..., 0]
     errors = np.empty((len(tried), *sizes.shape), np.float32)
     for at, block in enumerate(blocks):  # one at a time, which stays in the cache
-        scales = np.where(sizes[at] == 0, 1, sizes[at]) / np.float32(tried)[:, None, None]
+        scales = np.where(sizes[at] == 0, 1, sizes[at]) / tried[:, None, None]
         zeros = 0 if scheme.symmetric else _zero_points(least[at], most[at], scales, scheme)
         exact = block / scales
         exact -= np.minimum(np.maximum(np.rint(exact), -8 - zeros), 7 - zeros)
         errors[:, at] = np.einsum("k,tkn,tkn->tn", weighing[at], exact, exact) / np.square(tried)[:, None]
-    return sizes / np.float32(tried)[errors.argmin(axis=0)]
+    return sizes / tried[errors.argmin(axis=0)]
 
 
 def _storable(scales: np.ndarray, scale_type: type) -> np.ndarray:

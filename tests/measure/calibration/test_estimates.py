@@ -7,7 +7,7 @@ import pytest
 from calibrating import calibration_of, correlated, quantized, squared_error, weights_of
 from harness import model_of, session_of
 
-from optimize_model.measure.calibration import calibrator
+from optimize_model.measure.calibration import observer
 from optimize_model.passes.quantize import rounding
 from optimize_model.passes.quantize.recipes import nearest, recipe_key
 from optimize_model.passes.quantize.schemes import Scheme
@@ -25,7 +25,7 @@ def loss(model, recipes, feeds):
 def most_accurate(monkeypatch, folder, model, feeds, name):
     """The recipes and the estimate of the best choice with that scheme."""
     scheme = Scheme.parse(name)
-    monkeypatch.setattr(calibrator, "offered_schemes", lambda *_: [scheme])
+    monkeypatch.setattr(observer, "offered_schemes", lambda *_: [scheme])
     calibration = calibration_of(model, feeds, folder, scheme.bits)
     (weight,) = weights_of(calibration).values()
     choice, (matrix,) = min(weight.choices, key=weight.loss), weight.matrices

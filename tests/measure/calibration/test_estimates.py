@@ -59,6 +59,30 @@ def test_a_products_errors_cancel_on_unseen_inputs(tmp_path, monkeypatch, name):
     assert loss(model, recipes, unseen) < 0.5 * loss(model, plain, unseen)
 
 
+def test_a_rotation_is_known_to_tame_spikes_that_no_smoothing_can(tmp_path, monkeypatch):
+    model, estimates = model_of(PRODUCT, w=(DEPTH, 96)), []
+    *seen, unseen = (
+        {"x": np.random.default_rng(seed).normal(size=(1, 512, DEPTH)).astype(np.float32)} for seed in range(3)
+    )
+    for feeds in (*seen, unseen):
+        feeds["x"][0, np.arange(512), np.arange(512) % DEPTH] = 30
+    for name in ("int8-token", "int8-token-rotated32"):
+        _, recipes, estimate = most_accurate(monkeypatch, tmp_path, model, seen, name)
+        assert 0.65 < loss(model, recipes, unseen) / estimate < 1.3
+        estimates.append(estimate)
+    assert estimates[1] < estimates[0] / 3
+
+
+@pytest.mark.parametrize("name", ["int8-batch", "int4-block32-asymmetric-rotated32"])
+def test_a_tied_tables_lookups_lose_what_was_estimated(tmp_path, monkeypatch, name):
+    text = f"""g (int64[B,S] input_ids, float[B,S,{DEPTH}] x) => (float[B,S,{DEPTH}] y, float[B,S,200] z) {{
+        y = Gather(table, input_ids) t = Transpose(table) p = MatMul(x, t) r = Abs(p) z = Mul(r, quiet) }}"""
+    model = model_of(text, table=(200, DEPTH), quiet=np.float32([1e-4]))
+    feeds = {"input_ids": np.arange(200)[None], "x": np.random.default_rng(0).normal(size=(1, 200, DEPTH)).astype("f")}
+    _, recipes, estimate = most_accurate(monkeypatch, tmp_path, model, [feeds], name)
+    assert 0.65 < loss(model, recipes, feeds) / estimate < 1.5
+
+
 def test_a_convolution_loses_what_was_estimated_and_its_errors_cancel(tmp_path, monkeypatch):
     text = f"g (float[B,{DEPTH},H,W] x) => (float[B,96,H,W] y) {{ y = Conv(x, w) }}"
     model = model_of(text, w=(96, DEPTH, 1, 1))

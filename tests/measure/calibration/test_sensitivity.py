@@ -6,6 +6,7 @@ from calibrating import calibration_of, weights_of
 from harness import model_of
 
 from optimize_model.measure.calibration.segments import LoadedSegment
+from optimize_model.measure.calibration.sensitivity import _relative_energy
 
 WIDTH = 32
 
@@ -73,3 +74,8 @@ def test_a_weight_whose_noise_changes_a_shape_matters_most(tmp_path):
     text = f"g (float[B,S,{WIDTH}] x) => (float[3,N] y, float[B,S,{WIDTH}] z) {{ {body} }}"
     found = weights_of(calibration_of(model_of(text, counted=(WIDTH, WIDTH), plain=(WIDTH, WIDTH)), rows(), tmp_path))
     assert found["counted"].sensitivities["weights"] > 10 * found["plain"].sensitivities["weights"] > 0
+
+
+def test_a_lanes_size_is_relative_to_each_row_so_that_a_huge_first_token_does_not_decide_it():
+    exact = np.ones((1, 10, WIDTH), np.float32) * np.float32([1000] + [1] * 9)[:, None]
+    assert _relative_energy(np.full_like(exact, 0.1), exact) == pytest.approx(0.009, rel=0.01)

@@ -82,3 +82,12 @@ def test_a_large_mean_does_not_damp_what_is_known_of_the_rest():
         error = restored(round_weights(weights, scheme, np.float32, compensation), scheme) - weights
         errors.append(np.square((rows - 30) @ error.T).mean())
     assert errors[1] < 0.5 * errors[0]
+
+
+def test_loud_inputs_are_rounded_first_so_that_quiet_ones_take_over_their_errors():
+    weights, scheme = np.random.default_rng(0).normal(size=(64, 64)), BLOCKS_4[32]
+    rows, errors = correlated(500, 64, 1) * np.logspace(0, 0.7, 64), []
+    for priority in (rows.std(axis=0), -rows.std(axis=0)):
+        rounded = round_weights(weights, scheme, np.float32, Compensation.of(rows.T @ rows, priority))
+        errors.append(np.square(rows @ (restored(rounded, scheme) - weights).T).mean())
+    assert errors[0] < 0.8 * errors[1]

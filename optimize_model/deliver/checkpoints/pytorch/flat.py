@@ -11,7 +11,7 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 from transformers.exporters import OnnxConfig, OnnxExporter
 
-from .samples import CHECKED, TRACED, Tensors, TraceSizes, difference, main_inputs, mask, token_ids
+from .samples import TRACED, Tensors, TraceSizes, checked_sizes, difference, main_inputs, mask, token_ids
 
 _PAST, _PRESENT = "past_key_values", "present"
 _SOURCE = "encoder_sequence_length"
@@ -43,7 +43,7 @@ def export(model: Any, folder: Path, tell: Callable[[str], object]) -> float:
         ir.save(_traced(model, graph), path, external_data=f"{path.name}_data")
         tell(f"comparing {graph.name} with PyTorch")
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        for sizes in CHECKED:
+        for sizes in checked_sizes(model):
             inputs = graph.inputs(sizes)
             with torch.no_grad():
                 want = graph.run(inputs)

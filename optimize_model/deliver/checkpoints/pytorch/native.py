@@ -9,7 +9,7 @@ import torch
 from transformers.exporters import ExportedModel, OnnxConfig, OnnxExporter
 from transformers.exporters.utils import decompose_for_generation, get_leaf_tensors
 
-from .samples import CHECKED, TRACED, TraceSizes, difference, main_inputs, token_ids
+from .samples import TRACED, TraceSizes, checked_sizes, difference, main_inputs, token_ids
 
 
 def export(model: Any, folder: Path, tell: Callable[[str], object]) -> float:
@@ -23,7 +23,7 @@ def export(model: Any, folder: Path, tell: Callable[[str], object]) -> float:
 
     tell("comparing with PyTorch")
     runners, errors = ExportedModel.from_pretrained(folder, device="cpu").runners, []
-    for sizes in CHECKED:
+    for sizes in checked_sizes(model):
         for name, (module, inputs) in _calls(model, sizes).items():
             with torch.no_grad():
                 want = get_leaf_tensors(module(**copy.deepcopy(inputs)))

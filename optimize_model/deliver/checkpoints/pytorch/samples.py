@@ -10,6 +10,7 @@ from ....errors import InputError
 
 Tensors = dict[str, torch.Tensor]
 _TOLERANCE = 1e-3  # of an output's largest magnitude
+_WIDEST_WINDOW = 1024
 
 
 class TraceSizes(NamedTuple):
@@ -20,7 +21,16 @@ class TraceSizes(NamedTuple):
 
 
 # Tracing fixes any axis of size 1, so those sizes are the ones to check.
-TRACED, CHECKED = TraceSizes(2, 5, 3, 7), (TraceSizes(3, 11, 6, 4), TraceSizes(1, 1, 9, 13), TraceSizes(1, 8, 0, 2))
+TRACED, _CHECKED = TraceSizes(2, 5, 3, 7), (TraceSizes(3, 11, 6, 4), TraceSizes(1, 1, 9, 13), TraceSizes(1, 8, 0, 2))
+
+
+def checked_sizes(model: Any) -> tuple[TraceSizes, ...]:
+    """One is longer than a sliding window, which tracing on a short text might have left out."""
+    config = model.config.get_text_config(decoder=True)
+    window = getattr(config, "local_attention", None) or getattr(config, "sliding_window", None)
+    if not isinstance(window, int) or window > min(_WIDEST_WINDOW, getattr(config, "max_position_embeddings", 0) - 16):
+        return _CHECKED
+    return (*_CHECKED, TraceSizes(1, window + 8, 3, 2))
 
 
 def load(folder: Path, embeds: bool) -> Any:

@@ -11,7 +11,7 @@ from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.nodes import producer
 from ...graph.opsets import BLOCKED_OPSET
-from .recipes import Range
+from .rotation import GELUS
 
 _HUGE = np.finfo(np.float32).max
 
@@ -31,21 +31,18 @@ def by_batch(g: Builder, x: ir.Value) -> Integers:
     return Integers(codes, scale, zero_point)
 
 
-def in_range(g: Builder, x: ir.Value, fixed: Range) -> Integers:
-    scale, zero_point = g.constant(np.float32(fixed.scales.item())), g.constant(np.uint8(fixed.zero_point))
-    return Integers(g.QuantizeLinear(x, scale, zero_point), scale, zero_point)
-
-
 def by_token(g: Builder, x: ir.Value) -> Integers:
     """No row affects another. A row of zeros gets arbitrary codes, which its scale of 0 cancels."""
-    is_signed, rank = not producer(x, "Relu"), facts.known_rank(x) or 0
-    step, zero_point = np.float32(1 / (127 if is_signed else 255)), g.constant(np.uint8(128 * is_signed))
-    peaks = g.ReduceMax(g.Abs(x) if is_signed else x, [-1])
+    zero, rank = 0 if producer(x, "Relu") else 64 if producer(x, *GELUS) else 128, facts.known_rank(x) or 0
+    step, zero_point = np.float32(1 / (255 - zero)), g.constant(np.uint8(zero))
+    peaks = g.ReduceMax(g.Abs(x) if zero == 128 else x, [-1])
+    if zero == 64:  # A GELU is seldom far below 0, and on its wide rows a second reduction is faster than Abs.
+        peaks = g.Max(peaks, g.Mul(g.ReduceMin(x, [-1]), np.float32((zero - 255) / zero)))
     target = g.program.target
     if rank < 2 or g.program.ceiling < BLOCKED_OPSET or target.standard_only or target.in_browser:
         return Integers(g.QuantizeLinear(g.Div(x, peaks), step, zero_point), peaks, zero_point, float(step))
     # With each row as one block, there is no pass for the division. The zero points need the shape of the scales.
     scales = g.Mul(peaks, step)
-    zero_points = g.QuantizeLinear(scales, _HUGE, zero_point) if is_signed else None
+    zero_points = g.QuantizeLinear(scales, _HUGE, zero_point) if zero else None
     codes = g.QuantizeLinear(x, scales, zero_points, axis=rank - 1, block_size=facts.width(x))
     return Integers(codes, scales, zero_point)

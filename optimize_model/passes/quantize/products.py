@@ -14,7 +14,6 @@ from ...targets.operators import F32
 from . import activations
 from .packing import Packed
 from .plan import PRODUCTS
-from .recipes import Range
 from .rotation import rotate
 
 BIAS_SLOTS = {"ms.DynamicQuantizeMatMul": 4, "ms.MatMulIntegerToFloat": 6, "ms.MatMulNBits": 5}
@@ -29,7 +28,6 @@ class Product(NamedTuple):
     bias: ir.Value | None
     is_shared: bool
     """Other products read the same input, and round it together."""
-    input_range: Range | None
 
 
 def is_shared(x: ir.Value) -> bool:
@@ -77,8 +75,8 @@ def attend(g: Builder, node: ir.Node, product: Product) -> ir.Value:
     settings = {name: found for name, found in attributes(node).items() if name in _ATTENTION_SETTINGS}
     channels = facts.width(operands(node)[1])
     widths = list(attribute(node, "qkv_hidden_sizes") or [channels // 3] * 3)
-    if weight.scheme.activations in ("batch", "static") and score_bias is None and len(set(widths)) == 1:
-        x = _integers(g, rotate(g, product.x, weight.scheme.rotation), product)
+    if weight.scheme.activations == "batch" and score_bias is None and len(set(widths)) == 1:
+        x = activations.by_batch(g, rotate(g, product.x, weight.scheme.rotation))
         bias = product.bias or np.zeros(channels, np.float32)
         inputs = (x.codes, g.transpose(weight.codes, [1, 0]), bias, x.scale, weight.scales)
         return g.op("ms.QAttention", *inputs, mask, x.zero_point, **settings)
@@ -107,24 +105,18 @@ def _joined_blocks(g: Builder, blocks: ir.Value, depth: int) -> ir.Value:
     return g.slice(g.reshape(blocks, (*rows, count * size)), len(rows), 0, depth)
 
 
-def _integers(g: Builder, x: ir.Value, product: Product) -> activations.Integers:
-    if product.input_range is not None:
-        return activations.in_range(g, x, product.input_range)
-    return (activations.by_batch if product.weight.scheme.activations == "batch" else activations.by_token)(g, x)
-
-
 def _channel_product(g: Builder, x: ir.Value, product: Product) -> ir.Value:
     weight, is_fused = product.weight, g.program.target.has_integer_products
-    codes = g.transpose(weight.codes, [1, 0])
-    if is_fused and weight.scheme.activations == "batch" and not product.is_shared:
+    codes, by_batch = g.transpose(weight.codes, [1, 0]), weight.scheme.activations == "batch"
+    if is_fused and by_batch and not product.is_shared:
         return g.op("ms.DynamicQuantizeMatMul", x, codes, weight.scales)
-    integers, scale, zero_point, factor = _integers(g, x, product)
+    integers, scale, zero_point, factor = (activations.by_batch if by_batch else activations.by_token)(g, x)
     scales = weight.scales if factor == 1 else g.Mul(weight.scales, np.float32(factor))
     if is_fused:
         return g.op("ms.MatMulIntegerToFloat", integers, codes, scale, scales, zero_point)
     sums = g.cast(g.MatMulInteger(integers, codes, zero_point), F32)
     # ONNX Runtime fuses the first spelling with the bias after it, which is wrong with a scale for each row.
-    return g.Mul(sums, g.Mul(scale, scales)) if facts.known_rank(scale) == 0 else g.Mul(g.Mul(sums, scales), scale)
+    return g.Mul(sums, g.Mul(scale, scales)) if by_batch else g.Mul(g.Mul(sums, scales), scale)
 
 
 def _float_product(g: Builder, x: ir.Value, weight: Packed) -> ir.Value:

@@ -26,7 +26,7 @@ class Smoothing:
 
 
 class Range(NamedTuple):
-    """How activations are stored as uint8."""
+    """How a convolution's input or output is stored as uint8."""
 
     scales: np.ndarray
     """One for each channel."""
@@ -43,8 +43,6 @@ class Recipe:
     """What the centre contributes to the product."""
     ranges: tuple[Range, Range] | None = None
     """Of a convolution's input and output."""
-    input_range: Range | None = None
-    """Of a product with static ranges: one scale for its input, after smoothing and rotation."""
 
 
 # None for a weight that is to stay in floats.

@@ -75,9 +75,7 @@ class _Quantizer:
         is_shared = x in self._shared
         if offsets := [recipe.bias for recipe in recipes if recipe.bias is not None]:
             bias = g.add_bias(g.constant(np.concatenate(offsets), facts.dtype(x)), bias)
-        product = products.Product(
-            smoothed(g, x, smoothing) if smoothing else x, weight, bias, is_shared, recipes[0].input_range
-        )
+        product = products.Product(smoothed(g, x, smoothing) if smoothing else x, weight, bias, is_shared)
         return products.attend(g, node, product) if op(node) == "ms.Attention" else products.multiply(g, product)
 
 

@@ -16,9 +16,10 @@ from ...graph.nodes import op, operands
 from ...graph.ops import LAYOUT
 
 _ROWS_AT_ONCE = 256
+GELUS = ("Gelu", "ms.Gelu", "ms.FastGelu", "ms.QuickGelu")
 _MOVES = LAYOUT | {"Cast", "Gather", "Slice"}
 # Attention averages its values, and a plain activation has no gain or gate that could make one channel loud.
-_EVEN_CHANNELS = {"ConcatFromSequence", "Gelu", "ms.Gelu", "ms.FastGelu", "ms.QuickGelu", "Relu", "Sigmoid", "Tanh"}
+_EVEN_CHANNELS = {"ConcatFromSequence", *GELUS, "Relu", "Sigmoid", "Tanh"}
 
 
 @functools.cache

@@ -19,9 +19,7 @@ Activations = Literal["batch", "token", "block", "static", "float"]
 # An encoder multiplies many rows at once, a decoder also one in each step, and that of an encoder-decoder only one.
 Rows = Literal["many", "both", "one"]
 
-_NAME = re.compile(
-    r"int([48])-(?:(batch|token|static|float)|block(16|32|64|128|256))(-asymmetric)?(?:-rotated(16|32|64))?"
-)
+_NAME = re.compile(r"int([48])-(?:(batch|token|float)|block(16|32|64|128|256))(-asymmetric)?(?:-rotated(16|32|64))?")
 _RANGES = {"batch": "one range for each batch", "token": "per-token ranges", "static": "static ranges"}
 # Of a product with many rows, relative to float32, on a CPU with VNNI.
 _CHANNEL_TIME = 0.3
@@ -50,10 +48,11 @@ class Scheme:
 
     @classmethod
     def parse(cls, name: str) -> Scheme:
+        """Of those that need no calibration."""
         if match := _NAME.fullmatch(name):
             bits, activations, block, asymmetric, rotation = match.groups()
-            kind = cast(Activations, activations or "block")
-            scheme = cls(int(bits), kind, block and int(block), not asymmetric, rotation and int(rotation))
+            size, mixed = (int(number) if number else None for number in (block, rotation))
+            scheme = cls(int(bits), cast(Activations, activations or "block"), size, not asymmetric, mixed)
             if (block or scheme.bits == 8) and (scheme.symmetric or not scheme.may_saturate):
                 return scheme
         raise OptionError(f"unknown scheme {name!r}; give one like int8-token, int8-block32 or int4-block32-asymmetric")

@@ -35,7 +35,9 @@ def test_a_scheme_is_stored_by_its_name(name):
     assert Scheme.parse(name).name == name
 
 
-@pytest.mark.parametrize("name", ["int4-token", "int8-token-asymmetric", "int8-block", "int8-block24", "int3-block32"])
+@pytest.mark.parametrize(
+    "name", ["int4-token", "int8-static", "int8-token-asymmetric", "int8-block", "int8-block24", "int3-block32"]
+)
 def test_a_scheme_that_no_kernel_reads_is_refused(name):
     with pytest.raises(OptionError, match="unknown scheme"):
         rewritten(layer(), quantize="int8", scheme=name)
@@ -56,17 +58,25 @@ def test_each_scheme_looks_up_and_multiplies(name, target):
 
 
 @pytest.mark.parametrize(("target", "opset"), [("cpu", None), ("cpu", 18), ("onnx", None), ("web", None)])
-@pytest.mark.parametrize("first", ["Tanh", "Relu", "Neg"])
+@pytest.mark.parametrize("first", ["Tanh", "Relu", "ms.Gelu", "Neg"])
 def test_no_row_affects_another(first, target, opset):
     model = layer(f"h = {first}(x) p = MatMul(h, w) y = Add(p, b)", b=(48,))
     x = RNG(0).standard_normal((3, 5, 128), np.float32)
     x[1, 0] *= 1e4
     x[2, 1] = 0
+    x[2, 2] = -np.abs(x[2, 2])
     result = rewritten(model, target, quantize="int8", opset=opset).model
     together = run(result, x)
     assert error(run(model, x), together, axis=-1).max() < 0.025
     np.testing.assert_allclose(run(result, x[:1, :1]), together[:1, :1], atol=1e-5)
     np.testing.assert_array_equal(together[2, 1], run(model, x)[2, 1])
+
+
+def test_a_gelu_keeps_most_codes_for_its_positive_side():
+    x = RNG(0).normal(0, 2, (1, 200, 128)).astype(np.float32)
+    model = layer("h = ms.Gelu(x) y = MatMul(h, w)", w=np.eye(128, 48, dtype=np.float32))
+    half_steps = x.max(axis=-1, keepdims=True) / 191 / 2
+    assert np.all(np.abs(run(rewritten(model, quantize="int8").model, x) - run(model, x)) < 1.01 * half_steps)
 
 
 def test_rotation_spreads_a_loud_channel():

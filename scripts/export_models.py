@@ -132,6 +132,7 @@ RECIPES: dict[str, dict[str, Callable[[Path], None]]] = {
         "bert-base": optimum("google-bert/bert-base-uncased", "feature-extraction"),
         "minilm": partial(download, "Xenova/all-MiniLM-L6-v2", [*PUBLISHED, *TOKENIZER]),
         "smollm2": optimum("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
+        "smollm2-360m": optimum("HuggingFaceTB/SmolLM2-360M-Instruct", "text-generation-with-past"),
         "reranker": optimum("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification"),
         "vit-base": optimum("google/vit-base-patch16-224", "image-classification"),
         "distilgpt2": optimum("distilbert/distilgpt2", "text-generation-with-past"),

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..models.decoders import CAPACITY
+from ..models.decoders import BUFFERS
 from ..models.signature import CARRIED, Axis, Role, Signature
 from .feeds import Feeds, completed, fixed_size, token_inputs
 from .session import Outputs, Session
@@ -44,7 +44,7 @@ class LoadedGraph:
     @property
     def buffers(self) -> list[str]:
         """The KV caches that hold past and present in one tensor, as under GenAI."""
-        return [name for name, (_, dims) in self.session.inputs.items() if CAPACITY in dims]
+        return [name for name, (_, dims) in self.session.inputs.items() if BUFFERS.intersection(dims)]
 
 
 def logits_of(signature: Signature) -> str | None:
@@ -162,7 +162,8 @@ class Decoding:
         traced_on_one = signature.with_role(Role.CROSS_PAST) and (
             self.length or not signature.with_role(Role.CACHE_BRANCH)
         )
-        if traced_on_one or fixed_size(signature, Axis.LENGTH) == 1 or (self.length and graph.buffers):
+        continues_a_batch = graph.buffers and len(self._tokens) > 1  # which older kernels do for single tokens only
+        if traced_on_one or fixed_size(signature, Axis.LENGTH) == 1 or continues_a_batch:
             return 1
         return min(wanted, _RECURRENT_CHUNK) if self._step.signature.with_role(Role.STATE) else wanted
 

@@ -128,17 +128,18 @@ class Candidate:
 
     @property
     def is_measured(self) -> bool:
-        """Whether its loss is asked for. Verification bounds what the lossy flags cost, but for --quantize."""
+        """Whether its loss is asked for. Verification bounds what the lossy flags cost, but for integers."""
         request, configs = self.builds[0].original.request, [build.config for build in self.builds]
         is_asked = request.data is not None or request.max_loss is not None or request.fastest
         if is_asked and any(map(tradeoffs.tolerance, configs)):
             return True
-        return request.verify and any(config.quantize for config in configs)
+        return request.verify and any(config.quantize or config.kv_cache for config in configs)
 
     def loss(self, split: Split) -> Measurement:
         """Of the whole job, on the files that would be shipped. Raises Mismatch and OutOfMemory."""
         if split not in self._losses:
-            self._losses[split] = self.meter.loss(self.files, split)
+            long = any(build.config.kv_cache for build in self.builds)
+            self._losses[split] = self.meter.loss(self.files, split, long=long)
         return self._losses[split]
 
     def calibrated(self) -> Candidate:

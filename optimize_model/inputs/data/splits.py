@@ -27,7 +27,7 @@ _PATTERN = (0, 2, 0, 1, 0, 2, 0, 0)
 _BUDGETS, _TEXT_BUDGETS, _REPLY_BUDGETS = (16384, 16384, 32768), (8192, 3072, 6144), (8192, 3072, 5120)
 _IMAGE_TOKENS, _LATENT_TOKENS, _SAMPLES_A_TOKEN, _MOST_SOURCE_TOKENS = 128, 512, 320, 128
 _PADDING_A_TOKEN = 4  # padded positions that count as one token of a budget
-_REPLY = 64  # tokens
+_REPLY, _LONG_TEXT, _LONG_TEXT_END = 64, 4096, 256  # tokens
 ENCODER_ROWS, _DECODER_ROWS = 8, 16
 
 
@@ -108,6 +108,13 @@ class Splits:
             for case, text in zip(batch.cases, texts):
                 done.append(replace(case, prompt=tuple(text[: len(case.prompt)]), text=tuple(text)))
         return done
+
+    def long_text(self, cases: list[Case]) -> Batch | None:
+        """The texts end to end, of which only the last tokens count. None if that is no longer than they may be."""
+        text = tuple(token for case in cases for token in case.text)[: min(self.source.context, _LONG_TEXT)]
+        if not self.use.continues or len(text) < _LONG_TEXT_END + self.source.room:
+            return None
+        return Batch([Case("the texts end to end", prompt=text[:-_LONG_TEXT_END], text=text)], {})
 
     def most_new(self, batch: Batch) -> int:
         return max(min(_REPLY, self.source.room - max(len(case.prompt) for case in batch.cases)), 1)

@@ -55,6 +55,8 @@ class OutputLoss:
     expected: float
     flaw: str | None
     accuracy: Accuracy
+    is_spot_check: bool = False
+    """Whether it is small on purpose, beside a fuller measurement of the same output."""
 
     @classmethod
     def of(cls, task: Task, scores: Scores) -> OutputLoss:
@@ -124,7 +126,8 @@ class Measurement:
         for found, bound in self._bounded(max_loss):
             task, count = found.task, found.accuracy.count
             # One change among fewer would be over the bound already.
-            if count < (needed := max(task.fewest, math.ceil(1 / bound) if task.counts and max_loss else 0)):
+            needed = max(task.fewest, math.ceil(1 / bound) if task.counts and max_loss else 0)
+            if count < needed and not found.is_spot_check:
                 return (
                     f"{count} held-out {task.unit} are too few to tell {task.measure}; "
                     f"that takes {needed}, so give --data {4 * needed} or more where a quarter of it is held out"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -52,6 +53,7 @@ class Meter:
         self._read = lambda: Cases(self._export, data, field, label, longest)
         self.has_data, self._holds_all_out = data is not None, holds_all_out
         self._scorers: dict[Split, Scorer] = {}
+        self._long_scorers: dict[Split, Scorer | None] = {}
         self._samples: dict[Part, list[Sample]] = {}
         self._probes: dict[Part, list[Sample]] = {}
         self._distances: dict[Part, GraphDistance] = {}
@@ -149,8 +151,11 @@ class Meter:
             self._distances[part] = GraphDistance(tasks)
         return self._distances[part]
 
-    def loss(self, files: Files | Export, split: Split = "held-out") -> Measurement:
-        """Of the worst route through these files, or through another export. Raises Mismatch and OutOfMemory."""
+    def loss(self, files: Files | Export, split: Split = "held-out", *, long: bool = False) -> Measurement:
+        """Of the worst route through these files, or through another export. Raises Mismatch and OutOfMemory.
+
+        With `long`, the loss at the end of a long text counts as that of one more output.
+        """
         scorer, loaded = self._scorer(split), self._loaded(files)
         report = self._step(f"measuring accuracy on the {split} data")
         with np.errstate(all="ignore"):
@@ -158,7 +163,12 @@ class Meter:
                 Measurement(scorer.losses(loaded, route, report), self.splits.source.origin, self.describe())
                 for route in (loaded.routes if self.splits.use.writes else [None])
             ]
-        return max(found, key=lambda measurement: (bool(measurement.breakage()), measurement.share()))
+            worst = max(found, key=lambda measurement: (bool(measurement.breakage()), measurement.share()))
+            if long and (at_length := self._long_scorer(split)):
+                late = at_length.losses(loaded, loaded.routes[0], self._step("measuring accuracy on a long text"))[0]
+                name = f"{late.accuracy.output} after {at_length.batches[0].start:,} tokens"
+                worst.losses.append(replace(late, accuracy=replace(late.accuracy, output=name), is_spot_check=True))
+        return worst
 
     def typical(self, part: Part, rows: int | None = None, length: int | None = None) -> Feeds:
         """What to time one graph on: a padded batch, a prompt or a decode step."""
@@ -202,6 +212,15 @@ class Meter:
             cases = self.splits.ordinary[:_FEW_CASES]
             self._few = self.splits.written(cases, original, self._step("writing a few texts"))
         return self._few
+
+    def _long_scorer(self, split: Split) -> Scorer | None:
+        if split not in self._long_scorers:
+            self._long_scorers[split] = None
+            if batch := self.splits.long_text([case for batch in self._scorer(split).batches for case in batch.cases]):
+                self._long_scorers[split] = scorer = Scorer(self.splits, [batch], None)
+                with self._original() as original:
+                    scorer.record(original, self._step("running the original on a long text"))
+        return self._long_scorers[split]
 
     def _scorer(self, split: Split) -> Scorer:
         if split not in self._scorers:

@@ -75,6 +75,8 @@ def _converse(og: Any, model: Any, steps: list[Any], inputs: dict[str, Any], at_
     params = og.GeneratorParams(model)
     params.set_search_options(batch_size=len(steps[0]), max_length=sum(ids.shape[1] for ids in steps) + 1, **_GREEDY)
     params.set_speculative_options(ngram_size=0)
+    if len(steps[0]) > 1:
+        params.set_search_options(chunk_size=0)
     generator = _started(og, model, params, steps[0], inputs)
     logits = [numpy.array(generator.get_logits())]
     if at_once and steps[1:]:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import data_files
 import numpy as np
 import onnx
 import pytest
@@ -114,7 +115,9 @@ def test_guesses_from_the_text_keep_the_greedy_tokens_in_fewer_runs(tmp_path):
     expected, (tokens, generator) = greedy(model, PROMPT, 40)[0], run(folder, steps=40)
     assert (tokens, "speculates-by-ngrams" in notes) == (expected, True)
     assert generator.get_speculative_stats()["draft_tokens_accepted"] > 0
-    assert run(folder, [PROMPT[::-1], PROMPT], steps=40, ngram_size=0)[0] == expected
+    long, after_long = PROMPT * 7, greedy(model, PROMPT * 7, 5)[0]
+    assert run(folder, [long], steps=5)[0] == after_long
+    assert run(folder, [long[::-1], long], steps=5, ngram_size=0, chunk_size=0)[0] == after_long
 
 
 def test_wrong_logits_for_a_run_of_guesses_fail_verification(tmp_path, monkeypatch):
@@ -189,3 +192,12 @@ def test_a_vision_language_export_is_refused_with_its_type(tmp_path):
     onnx.save(onnx.load(EXPORTS / "vit-dynamo-sdpa-op20.onnx"), source / "image_encoder.onnx")
     assert "'smolvlm'" in refusal(call(source, tmp_path / "fast", "--genai"), 2)
     assert call(source / "model.onnx", tmp_path / "fast", "--genai", "--no-verify").exit_code == 0
+
+
+def test_the_loss_of_an_int8_cache_is_measured_at_the_end_of_a_long_text_too(tmp_path):
+    source = data_files.export(tmp_path / "export", "llama-optimum-sdpa-op18", eos_token_id=END).parent
+    options, text = FusionOptions(genai=True, kv_cache="int8", context_length=600), data_files.text_file(tmp_path, 300)
+    accuracy = optimize(source, tmp_path / "fast", options=options, data=text, verify=False).accuracy
+    (late,) = accuracy.others
+    assert (late.output, late.count) == ("logits after 344 tokens", 256)
+    assert 0 < late.loss < 0.01

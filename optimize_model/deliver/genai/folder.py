@@ -184,7 +184,7 @@ class GenAIFolder(Deliverable):
         decoder, encoder = builds[config.DECODER], builds.get(config.ENCODER)
         reference = decoder.original.reference(comparison(decoder.config))
         verdict, doubts = under_genai.check(
-            self._unfinished, content, reference, encoder and encoder.original.part.path
+            self._unfinished, content, reference, encoder.original.part.path if encoder else None
         )
         result.coded_notes += [warning("genai-tokenizer", text) for text in doubts]
         self._conclude(verdict, result)

@@ -13,8 +13,10 @@ from ...models.export import Export
 from ...models.signature import Role, read_signature
 from ...notes import Note
 
-_NGRAMS = {"ngram_size": 4, "max_draft_tokens": 4}
+# Shorter matches guess wrongly so often that they slow ordinary chat, and longer runs gain nothing more.
+_NGRAMS = {"ngram_size": 5, "max_draft_tokens": 4}
 _DRAFTED = {"max_draft_tokens": 4}
+_PROMPT_CHUNK = 128  # tokens. GenAI allocates logits for each token of a run, and uses them again for the next chunk.
 
 
 def check_pair(draft: Export, target: Export) -> None:
@@ -43,11 +45,13 @@ def turn_on(content: dict[str, Any], decoder: ir.Model) -> Note:
         return Note("not-speculating", f"the folder does not speculate: {reason}")
     if reason:
         raise OptionError(f"--draft does not suit this model: {reason}")
+    content["search"]["chunk_size"] = _PROMPT_CHUNK
     if "draft" in content["model"]:
         content["speculative"] = _DRAFTED
         return Note("speculates-by-draft", "the draft model guesses tokens; GenAI then takes neither a batch nor beams")
     content["speculative"] = _NGRAMS
     return Note(
         "speculates-by-ngrams",
-        "GenAI guesses tokens from the text so far; for a batch or beams, call set_speculative_options(ngram_size=0)",
+        "GenAI guesses tokens from the text so far; for a batch or beams, "
+        "call set_speculative_options(ngram_size=0) and set_search_options(chunk_size=0)",
     )

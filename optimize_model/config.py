@@ -78,6 +78,8 @@ class Config(FusionOptions):
     calibrated: bool = False
     level: int | None = None
     """Of calibration's, from the cheapest model to the most accurate; None takes the balanced one."""
+    dropped_neurons: int = 0
+    """With `quantize`: the percentage of the feed-forward blocks' work that goes."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -18,7 +18,7 @@ from . import kv_cache
 from .float16 import convert as float16
 from .float16.ranges import Sampler
 from .interface import dynamic_axes, last_logits, shared_rows
-from .prune import padding
+from .prune import neurons, padding
 from .quantize import exemptions
 from .quantize import rewrite as quantize
 from .quantize.recipes import Recipes
@@ -37,6 +37,7 @@ class Actions:
     sampler: Sampler | None = None
     recipes: Recipes | None = None
     kv_peaks: Mapping[str, np.ndarray] | None = None
+    narrowings: neurons.Narrowings | None = None
 
     def free_axes(self, program: Program) -> None:
         unrelated, fixed = _unrelated_axes(self.signature), _fixed_axes(self.signature)
@@ -136,6 +137,9 @@ class Actions:
 
     def keep_float(self, program: Program) -> None:
         exemptions.keep_float(program, self.config.keep_float)
+
+    def drop_neurons(self, program: Program) -> None:
+        neurons.drop_neurons(program, self.narrowings or {})
 
     def quantize(self, program: Program) -> None:
         if self.config.quantize == "int4" and self.bits == 8:

@@ -42,7 +42,7 @@ from .lower import experts as expert_kernels
 from .lower import recurrences as recurrence_kernels
 from .lower import rotary as rotary_kernels
 from .lower.attention import packing
-from .prune import packing_mode, padding, ragged, rows, unmasked
+from .prune import neurons, packing_mode, padding, ragged, rows, unmasked
 from .quantize.casts import widen_weights
 from .quantize.tying import tie_embeddings
 from .simplify import CANONICAL, FINAL, indexing, products
@@ -144,6 +144,7 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass(None, "quantizing", action=widen_weights, when=bool(config.quantize)),
         Pass("tie-embeddings", "tying embeddings", action=tie_embeddings, when=bool(config.quantize)),
         Pass(None, "quantizing", action=actions.keep_float, when=bool(config.quantize)),
+        Pass(neurons.NAME, "dropping neurons", RuleSet(), actions.drop_neurons, actions.narrowings is not None),
         # Before the next fusions, which would take the embedding table and the biases as floats.
         Pass("quantize", "quantizing", action=actions.quantize, when=bool(config.quantize)),
         # After quantizing, whose calibration needs every token.

@@ -136,6 +136,7 @@ def exact(config: Config) -> Config:
         float16_io=False,
         calibrated=False,
         level=None,
+        dropped_neurons=0,
         fitted_to=(),
     )
 

@@ -64,7 +64,8 @@ class Build:
         )
         while True:
             peaks = original.kv_peaks if config.kv_cache else None
-            actions = Actions(config, original.signature, sampler, calibration.recipes(original, config), peaks)
+            recipes, narrowings = calibration.recipes(original, config), calibration.narrowings(original, config)
+            actions = Actions(config, original.signature, sampler, recipes, peaks, narrowings)
             try:
                 rewritten = rewrite_model(original.load(), actions, progress, self.step_limit)
                 break

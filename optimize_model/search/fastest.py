@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from ..config import Config
@@ -15,7 +16,7 @@ from ..passes import tradeoffs
 from ..passes.actions import Actions
 from ..passes.quantize.schemes import Ladder
 from ..runtime.process import OutOfMemory
-from . import levels
+from . import calibration, levels
 from .candidate import Build, Candidate
 from .contest import Contest, Trial, share_of
 
@@ -23,6 +24,8 @@ _ROOM_FOR_LESS = 0.6  # of the bound: beyond it, a faster scheme has no chance
 _ROOM_FOR_INT4 = 0.25
 _WORTH_CALIBRATING = 1.08  # the gain of a scheme that is too lossy as it is
 _WORTH_OFFERING = 1.05
+# In percent of the feed-forward work: what to drop first, and what next, by whether the last was within the bound.
+_FIRST_DROP, _NEXT_DROP = 50, {(50, True): 70, (70, True): 85, (70, False): 60, (50, False): 30}
 
 
 def _changed(start: Candidate, changes: Callable[[Build], dict[str, Any]]) -> Candidate:
@@ -39,6 +42,10 @@ def _switched_on(best: Candidate, option: str) -> Candidate:
     """Packed rows would need a calibration of their own, so their gain is timed without one."""
     uncalibrated = {"calibrated": False, "level": None} if option == "remove_padding" else {}
     return _changed(best, lambda build: {option: True, **uncalibrated})
+
+
+def _with_fewer_neurons(best: Candidate, percent: int) -> Candidate:
+    return _changed(best, lambda build: {"dropped_neurons": percent, "calibrated": False, "level": None})
 
 
 def _ladder(build: Build, quantize: str) -> Ladder:
@@ -84,7 +91,7 @@ class Fastest:
             yield (start := self._contest.leader)
             if not self._asked.quantize:
                 return
-        for _ in self._integers(start):
+        for _ in chain(self._integers(start), self._fewer_neurons()):
             yield self._contest.leader
 
     def _integers(self, start: Candidate) -> Iterator[Trial]:
@@ -133,6 +140,21 @@ class Fastest:
             yield (trial := self._contest.enter(rungs[rung].name, self._on_rung(start, rung, max)))
             if _is_within(trial) or (self._contest.gain_over_leader(trial) or 1) < 1:
                 return
+
+    def _fewer_neurons(self) -> Iterator[Trial]:
+        """That fits a model to one kind of input, so it needs the user's data and bound. Only decisions have slack."""
+        best = self._contest.leader
+        original, config = best.builds[-1].original, best.builds[-1].config
+        is_asked = original.has_data and original.request.max_loss is not None and config.quantize == "int8"
+        if not is_asked or best.meter.splits.use.writes or best.meter.distance(original.part).power == 1:
+            return
+        percent: int | None = _FIRST_DROP
+        while percent:
+            rival = _with_fewer_neurons(best, percent)
+            if not calibration.narrowings(original, rival.builds[-1].config):
+                return
+            yield (trial := self._contest.enter(f"int8, {percent}% fewer neurons", rival))
+            percent = _NEXT_DROP.get((percent, _is_within(trial)))
 
     def _on_rung(self, start: Candidate, rung: int | None, pick: Callable[[int, int], int] = min) -> Candidate:
         """`pick` keeps a graph whose usual scheme lies beyond that rung where it is."""

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from ..config import Config
 from ..errors import InputError
 from ..inputs.user_inputs import read_arrays
-from ..measure.calibration import Calibration
+from ..measure.calibration import Calibration, NeuronOrder
 from ..measure.kv_peaks import kv_peaks
 from ..measure.loss import Meter
 from ..measure.sameness import Comparison, Reference
@@ -62,6 +62,7 @@ class Original:
         self.builds: WeakValueDictionary[Config, Build] = WeakValueDictionary()
         """Those that are still in use, so that none is made twice."""
         self.calibrations: dict[object, Calibration | None] = {}
+        self.neuron_orders: dict[Config, NeuronOrder | None] = {}
         self._references: dict[object, Reference] = {}
         self._own_texts: dict[object, Reference | None] = {}
         progress("reading")

@@ -7,9 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...fusions import rms_norm
 from ...graph.driver import rewrite
-from ...graph.finish import finish
 from ...graph.program import Program
 from ...graph.rule import RuleSet
 from ...passes.quantize.recipes import Recipes, recipe_key
@@ -17,10 +15,10 @@ from ...passes.quantize.schemes import Rows
 from ...passes.quantize.weights import Matrix
 from ...passes.simplify.folding import take_branch
 from ...runtime.feeds import Feeds, Sample
-from ...storage import drop_contradicted_records
 from .allocation import Allocation
 from .observer import Observer
 from .rounder import Rounder
+from .segments import runnable
 from .sensitivity import Probes, measure_sensitivities
 
 Report = Callable[[str], object]
@@ -62,8 +60,7 @@ def calibrate(
     """
     _take_branches(program, switches)
     observer = Observer(program, folder, ids, bits, rows, in_float16=in_float16)
-    rewrite(program, rms_norm.rules)
-    drop_contradicted_records(model := finish(program))
+    model = runnable(program)
     if not (weights := observer.observe(model, samples, padded, step("calibrating"))):
         return None
     keys = {matrix: recipe_key(matrix) for weight in weights for matrix in weight.matrices}

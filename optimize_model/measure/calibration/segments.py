@@ -9,11 +9,15 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ...fusions import rms_norm
 from ...graph import facts
+from ...graph.driver import rewrite
+from ...graph.finish import finish
+from ...graph.program import Program
 from ...runtime.feeds import Feeds
 from ...runtime.process import Refused
 from ...runtime.session import Outputs, Session
-from ...storage import stage, subgraphs
+from ...storage import drop_contradicted_records, stage, subgraphs
 from ...targets import Target
 
 _LAYERS = 4  # in a segment, and up to twice as many if fewer values cross there
@@ -33,6 +37,13 @@ class Segment(NamedTuple):
         for value in [value for value in graph.inputs if not value.uses()]:
             graph.inputs.remove(value)
         return ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values()))
+
+
+def runnable(program: Program) -> ir.Model:
+    """Consumes a program that is ready to be quantized."""
+    rewrite(program, rms_norm.rules)
+    drop_contradicted_records(model := finish(program))
+    return model
 
 
 def cut(graph: ir.Graph, layer_inputs: Collection[ir.Value], results: Collection[ir.Value] = ()) -> list[Segment]:

@@ -24,6 +24,7 @@ _KEPT_TOKENS = 8192
 _TRIED_EXPERTS, _TRIED_ROWS = 2, 128
 # With fewer rows, an expert is rounded to nearest: what they teach would not hold for other text.
 FEWEST_ROWS = 32
+_LEFT_BY_GPTQ = 0.5  # of the squared error of nearest rounding; 0.2 to 0.7 in Granite, on unseen text
 _PRIOR_ROWS = 0.5  # for each input: how many rows a Hessian's prior counts as
 
 
@@ -76,6 +77,7 @@ class ExpertBlock:
         # The chosen experts' errors are independent, so they add up in squares.
         mixing = float(np.square(routed.shares).sum(axis=1).mean()) / len(busiest)
         self.weight.energy = np.sum(energies, axis=0) * mixing
+        errors *= [_LEFT_BY_GPTQ if scheme.bits == 4 else 1 for scheme in schemes]
         if np.isfinite(errors).all():
             found = zip(schemes, errors.tolist())
             self.weight.choices = [Choice(scheme, scheme.time, {"weights": error * mixing}) for scheme, error in found]

@@ -96,8 +96,8 @@ class QuantizedExperts:
     _packed: dict[Matrix, tuple[ir.Value, ir.Value]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # Codes and scales are written one after another.
-        self._latest = functools.lru_cache(maxsize=1)(lambda recipe: recipe.codes())
+        # A node's codes and scales are written one after another.
+        self._latest = functools.lru_cache(maxsize=len(LAYERS))(lambda recipe: recipe.codes())
 
     def replace(self, g: Builder, node: ir.Node) -> Replacement | None:
         """Reads the experts' weights as integers."""

@@ -116,7 +116,7 @@ def test_each_expert_is_rounded_for_its_own_tokens_and_a_rare_one_without_them(t
         block.see(1, np.tile(np.where(np.arange(4) == expert, 0, -np.inf), (count, 1)))
     block.estimate([scheme, BLOCKS_8[32]], rounds_activations=False)
     coarse, fine = (choice.errors["weights"] for choice in block.weight.choices)
-    assert 100 * fine < coarse < 500 * fine
+    assert 50 * fine < coarse < 250 * fine
     assert block.weight.rows == sum(counts) // 4
 
     results = []

@@ -56,7 +56,7 @@ def test_every_activation_of_the_kernel_is_read(activation):
 
 
 def test_the_nodes_do_not_depend_on_the_number_of_experts():
-    few, many = (fused(experts_model(experts=count, top_k=3)).ops for count in (4, 70))
+    few, many = (fused(experts_model(experts=count, top_k=3)).ops for count in (4, 66))
     assert few == many
 
 
@@ -248,6 +248,16 @@ def test_an_activation_that_the_kernel_lacks_is_left(activation):
 )
 def test_without_a_kernel_the_plain_nodes_stay(options, reason):
     assert reason in left(experts_model(), **options)
+
+
+def test_in_float16_the_router_tells_close_scores_apart():
+    close = np.random.default_rng(0).standard_normal((WIDTH, 1), np.float32) * np.float32([1, 1.0001, 1.0002, 1.0003])
+    model = experts_model(changes=[("MatMul(rows, router)", "MatMul(rows, close)")], close=close)
+    result = rewritten(model, float16=True)
+    assert [4, WIDTH, HIDDEN] in [
+        t.dims for t in result.model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT16
+    ]
+    assert_same(model, result.model, [feeds_for(model, SIZES[1])], tolerance=5e-3)
 
 
 def test_cuda_keeps_the_nodes_of_experts_that_its_kernel_refuses():

@@ -11,6 +11,7 @@ import subprocess
 import numpy as np
 import onnx
 import pytest
+from expert_graphs import experts_model
 from harness import EXPORTS, rewritten
 from qdq_graphs import qdq_model
 from recurrence_graphs import CONV_CONTINUED, MAMBA_STEP, conv_layer, delta_chunks, delta_layer, mamba_layer
@@ -57,6 +58,8 @@ CASES = {
     "t5": ("t5-optimum-eager-op18-decoder_with_past", HALF, 80),
     "swin": ("swin-optimum-eager-op18", HALF, 80),
     "unet": ("unet-torchscript-sdpa-op17", HALF, 80),
+    "experts": (lambda: experts_model(router="biased sigmoid", activation="clamped", shape="B,8"), HALF, 80),
+    "experts in int8": (lambda: experts_model(shape="B,8", sizes=(64, 24)), HALF | {"quantize": "int8"}, 80),
     "geglu": (geglu, {}, 80),
     "gated delta rule": (lambda: delta_layer(delta_chunks(), length=5), HALF, 75),
     "Mamba2": (lambda: mamba_layer(MAMBA_STEP, length=1), {}, 80),

@@ -7,8 +7,8 @@ adds to a token, `layer` reads that as a feed-forward layer, and `write` emits i
 """
 
 from . import arithmetic, dispatch, movement  # noqa: F401
-from .census import EXPERT_BLOCKS, scoring_products
+from .census import EXPERT_BLOCKS, choosing_nodes, scoring_products
 from .routers import find_routers
 from .write import rules
 
-__all__ = ["EXPERT_BLOCKS", "find_routers", "rules", "scoring_products"]
+__all__ = ["EXPERT_BLOCKS", "choosing_nodes", "find_routers", "rules", "scoring_products"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ...graph import facts
+from ...graph.experts import CHOSEN
 from ...graph.nodes import REFUSAL, maker_of, op, operands
 from ...graph.ops import ELEMENTWISE, LAYOUT
 from ...graph.program import Program
@@ -15,17 +16,30 @@ from .routers import ROUTER, Router, find_routers
 
 _PRODUCTS = ("MatMul", "Gemm", "Einsum")
 _DISPATCHES = LAYOUT | {"Cast", "Concat", "Expand", "Gather", "GatherND", "Mul", "Slice", "Split", "Tile"}
-_SCORES = LAYOUT | ELEMENTWISE | {"Softmax", "LogSoftmax", "Concat", "GatherElements", "ScatterElements", "TopK"}
+_SCORES = (
+    LAYOUT | ELEMENTWISE | {"Softmax", "LogSoftmax", "ArgMax", "Concat", "GatherElements", "ScatterElements", "TopK"}
+)
+
+
+def _scoring_nodes(scores: ir.Value) -> list[ir.Node]:
+    """Back to the nearest product, which comes last; none if there is no such product."""
+    near = list(filter(None, [scores.producer()]))
+    for count, node in enumerate(near, 1):
+        if op(node) in _PRODUCTS:
+            return near[:count]
+        if op(node) in _SCORES:
+            near += [maker for maker in node.predecessors() if maker not in near]
+    return []
 
 
 def _scoring_product(scores: ir.Value) -> ir.Node | None:
-    near = [scores]
-    for value in near:
-        if (node := value.producer()) is not None and op(node) in _PRODUCTS:
-            return node
-        if node is not None and op(node) in _SCORES:
-            near += [source for source in node.inputs if source and facts.is_float(source) and source not in near]
-    return None
+    return nodes[-1] if (nodes := _scoring_nodes(scores)) else None
+
+
+def choosing_nodes(program: Program) -> list[ir.Node]:
+    """Those that choose the experts of each `core.Experts`."""
+    fused = (node for node in program.graph.all_nodes() if op(node) == "core.Experts")
+    return [node for experts in fused for node in _scoring_nodes(operands(experts)[CHOSEN])]
 
 
 def _has_experts(router: Router) -> bool:

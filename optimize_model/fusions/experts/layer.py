@@ -164,7 +164,7 @@ class _Reader:
 
 def _bound(term: Term | None, default: float) -> float:
     number = number_in(term)
-    return default if number is None or abs(number) > 1e38 else float(number)
+    return default if number is None or number * math.copysign(1, default) > 1e38 else float(number)
 
 
 def _activation_of(term: Term) -> Activation | None:

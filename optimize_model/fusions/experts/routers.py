@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ...analysis.operands import uniform
 from ...graph import facts
 from ...graph.dims import Dim, product
-from ...graph.nodes import Refusal, attribute, maker_of, op, operands, producer
+from ...graph.nodes import Refusal, attribute, maker_of, need, op, operands, producer
 from ...graph.program import Program
 from ...graph.tags import Tag
 
@@ -60,6 +60,7 @@ def _read_router(node: ir.Node, order: int, quantizes: bool) -> Router | None:
     if not facts.is_float(scores) or not all(map(_is_along_rows, picks)) or facts.width(scores) < 2:
         return None
     top_k = facts.integers(node.inputs[1])[0] if op(node) == "TopK" else len(picks)
+    need(top_k > 0, "it chooses nothing")
     return Router(
         node.outputs[-1], scores, product(facts.shape(scores)[:-1]), top_k, facts.width(scores), order, quantizes
     )

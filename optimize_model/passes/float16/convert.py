@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from ...fusions.experts import choosing_nodes
 from ...graph import facts
 from ...graph.nodes import Refusal, attribute, describe, op, operands, producer, replace_output
 from ...graph.ops import CONTROL_FLOW
@@ -40,6 +41,7 @@ def to_float16(
     named = {value.name: value for value in ends}
     pairs = {named[past]: named[present] for past, present in (caches or {}).items() if {past, present} <= set(named)}
     precision = Precision(graph, {} if is_half else _peaks(program, lowering, sampler), pairs, fixed_ends, caution)
+    precision.nodes.update(choosing_nodes(program))  # rounded scores would tie, and choose other experts
     if caution:
         groups = "; ".join(title for title, _ in SENSITIVE[:caution])
         program.note("float32-for-accuracy", f"kept in float32, as float16 lost too much accuracy: {groups}")

@@ -139,6 +139,8 @@ RECIPES: dict[str, dict[str, Callable[[Path], None]]] = {
         "bart-base": optimum("facebook/bart-base", "text2text-generation-with-past"),
         "whisper-tiny": optimum("openai/whisper-tiny", "automatic-speech-recognition-with-past"),
         "t5-small": optimum("google-t5/t5-small", "text2text-generation-with-past"),
+        "flan-t5-small": optimum("google/flan-t5-small", "text2text-generation-with-past"),
+        "sst2": optimum("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "text-classification"),
         "resnet50": optimum("microsoft/resnet-50", "image-classification"),
         "wav2vec2": optimum("facebook/wav2vec2-base-960h", "automatic-speech-recognition"),
         "kokoro": partial(download, "onnx-community/Kokoro-82M-v1.0-ONNX", PUBLISHED),

@@ -217,14 +217,125 @@ NEAR_MISSES = {
         "output = Add(input, block)",
         "wide = MatMul(block, first1) output = Add(input, wide)",
     ),
+    "a position that is compared": (
+        "sort",
+        "owners = Div(order, k)",
+        "t = Div(order, k) near = Less(t, many) owners = Where(near, t, zero)",
+    ),
+    "a token before its own": ("sort", "owners = Div(order, k)", "earlier = Sub(order, k) owners = Div(earlier, k)"),
+    "a token counted from the end": ("sort", "owners = Div(order, k)", "t = Div(order, k) owners = Sub(t, one)"),
+    "tokens in reverse": ("sort", "owners = Div(order, k)", "t = Div(order, k) owners = Sub(last, t)"),
+    "a scatter that adds to ones": (
+        "sort",
+        "blank = Expand(nothing,",
+        "blank = Expand(unit,",
+        "ScatterND(blank",
+        'ScatterND<reduction="add">(blank',
+    ),
+    "a row that serves all": (
+        "masks",
+        "x1 = Gather(rows, tokens1)",
+        "head = Slice(tokens1, zeros, ones) x1 = Gather(rows, head)",
+    ),
+    "hits in another order": (
+        "masks",
+        "x1 = Gather(rows, tokens1)",
+        "across = Transpose(mask1) again = NonZero(across) own = Gather(again, zero) x1 = Gather(rows, own)",
+    ),
+    "gates of other choices": (
+        "dense",
+        "(none, chosen, weights)",
+        "(none, mirrored, weights)",
+        "gates =",
+        "mirrored = Sub(last_expert, chosen) gates =",
+    ),
+    "the largest of signed weights": ("dense loop", "w1 = ReduceSum(own1, last)", "w1 = ReduceMax(own1, last)"),
+    "a gate with its own input": (
+        "gathered",
+        "s = Sigmoid(g) sg = Mul(g, s)",
+        "t = Tanh(x) p2 = MatMul(t, W1) g2, u2 = Split<axis=-1, num_outputs=2>(p2) s = Sigmoid(g2) sg = Mul(g2, s)",
+    ),
+    "an expert that is narrower": (
+        "dense loop",
+        "p3 = MatMul(x3, first3) h3 = Add(p3, first_bias3)",
+        "h3 = MatMul(x3, slim)",
+        "MatMul(a3, second3)",
+        "MatMul(a3, slim_second)",
+    ),
+    "an expert that is an output": ("dense loop", "output) {", "output, float[N,32] y1) {"),
 }
+# As PyTorch's exporters write them.
+VARIANTS = {
+    "a division that rounds down": (
+        "sort",
+        "owners = Div(order, k)",
+        """below = Less(order, zero) rest = Mod(order, k)
+        inexact = Cast<to=9>(rest) both = And(below, inexact) down = Cast<to=7>(both)
+        t = Div(order, k) owners = Sub(t, down)""",
+    ),
+    "rows that are sliced": (
+        "sort",
+        "x1 = Gather(sorted_rows, range1)",
+        "from = Unsqueeze(end_1, zeros) to = Unsqueeze(end_2, zeros) x1 = Slice(sorted_rows, from, to, zeros)",
+    ),
+    "rows that are split": (
+        "sort",
+        "ends =",
+        "x0, x1, x2, x3 = Split(sorted_rows, whole) ends =",
+        *(piece for e in range(4) for piece in (f"x{e} = Gather(sorted_rows, range{e})", "")),
+    ),
+    "counts of a one-hot": (
+        "sort",
+        "whole = Cast<to=7>(counts)",
+        "hot = OneHot(ids, experts, levels) whole = ReduceSum<keepdims=0>(hot, zeros)",
+    ),
+    "a one-hot by a scatter": (
+        "masks",
+        "hot = OneHot(chosen, experts, levels)",
+        """picks = Unsqueeze(chosen, last) dims = Shape(picks) wide = Mul(dims, by_four)
+        cold = Expand(zero, wide) units = Expand(one, dims) hot = ScatterElements<axis=2>(cold, picks, units)""",
+    ),
+    "a scatter of elements": (
+        "masks",
+        'total_2 = ScatterND<reduction="add">(total_1, targets1, z1)',
+        """least = Min(size, one_row) spread = Expand(targets1, least) grown = Expand(z1, least)
+        alone = ScatterElements(total_0, spread, grown) total_2 = Add(total_1, alone)""",
+    ),
+    "tiled tokens": ("dense", "x = Identity(rows)", "tiled = Tile(rows, repeats) x = Reshape(tiled, stacked)"),
+}
+
+
+def changed(spelling, *pieces):
+    integers = {"fours": [4], "many": 4096, "late": [2, 3], "by_four": [1, 1, 4], "one_row": [1, WIDTH]}
+    integers |= {"repeats": [4, 1], "stacked": [4, -1, WIDTH]}
+    stored = {"deep": np.float32(-1e9), "slim": (WIDTH, 16), "slim_second": (8, WIDTH)}
+    stored |= {name: np.int64(numbers) for name, numbers in integers.items()}
+    return experts_model(spelling, changes=zip(pieces[::2], pieces[1::2]), **stored)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_is_fused(name):
+    fused(changed(*VARIANTS[name]))
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_is_left_with_a_reason(name):
-    spelling, *pieces = NEAR_MISSES[name]
-    stored = {"fours": np.int64([4]), "many": np.int64(4096), "deep": np.float32(-1e9), "late": np.int64([2, 3])}
-    assert left(experts_model(spelling, changes=zip(pieces[::2], pieces[1::2]), **stored))
+    assert left(changed(*NEAR_MISSES[name]))
+
+
+def test_a_loop_over_the_experts_in_use_is_fused_for_any_routing():
+    listing = """used = ReduceSum<keepdims=0>(hot, leading) found = NonZero(used) listed = Reshape(found, last)
+        e0, e1, e2, e3 = Split(listed, singly) masks ="""
+    picks = [
+        (f"mask{e} = Gather(masks, index{e})", f"m{e} = Gather(masks, e{e}) mask{e} = Squeeze(m{e}, zeros)")
+        for e in range(4)
+    ]
+    model = experts_model(
+        "masks", changes=[("masks =", listing), *picks], leading=np.int64([0, 1]), singly=np.int64([1] * 4)
+    )
+    result = rewritten(model)
+    assert result.ops["MoE"] == 1
+    assert_same(experts_model("masks"), result.model, [feeds_for(model, size) for size in SIZES])
 
 
 def test_choices_that_may_repeat_are_no_router():

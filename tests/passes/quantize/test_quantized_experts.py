@@ -101,6 +101,18 @@ def test_calibration_computes_the_hidden_layer_as_the_kernel_does(activation, tm
     assert min(relative_error(want, activated(node, x @ a.T) @ b.T) for a, b in zip(first, second)) < 1e-5
 
 
+def test_the_estimated_error_is_the_kernels(tmp_path):
+    model = experts_model("dense", sizes=(64, 64))
+    _, _, block = block_of(model, tmp_path)
+    feeds = feeds_for(model, {"B": 4, "S": 100})
+    (router,) = (onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer if tensor.name == "router")
+    block.see(0, feeds["input"])
+    block.see(1, feeds["input"] @ router)
+    block.estimate([BLOCKS_8[32]], rounds_activations=True)
+    want, got = (session_of(one).run(None, feeds)[0] for one in (model, rewritten(model, quantize="int8").model))
+    assert block.weight.choices[0].errors["weights"] == pytest.approx(np.square(got - want).sum(-1).mean(), rel=0.2)
+
+
 def test_each_expert_is_rounded_for_its_own_tokens_and_a_rare_one_without_them(tmp_path):
     _, (first, second), block = block_of(experts_model("dense", top_k=1, sizes=(64, 32)), tmp_path)
     rng, scheme = np.random.default_rng(0), BLOCKS_4[32]

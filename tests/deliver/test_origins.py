@@ -1,15 +1,17 @@
 """hf://, checkpoints and --loader, with a hub and an exporter that are stand-ins."""
 
 import json
+import os
 import shutil
 import sys
 
-import huggingface_hub
 import numpy as np
 import onnx
 import pytest
-from command import call, refusal
+from command import call, refusal, start
 from harness import EXPORTS, model_of, session_of
+from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.utils import filter_repo_objects
 
 from optimize_model import InputError, OptionError, optimize
 from optimize_model.deliver import manifest
@@ -60,17 +62,17 @@ def hub(tmp_path, monkeypatch):
 
     def snapshot_download(name, revision, **patterns):
         if name != "owner/name":
-            raise huggingface_hub.errors.LocalEntryNotFoundError("no")
+            raise LocalEntryNotFoundError("no")
         revisions.append(revision)
         (snapshot := tmp_path / "cache/models--owner--name/snapshots" / COMMIT).mkdir(parents=True, exist_ok=True)
-        for file in huggingface_hub.utils.filter_repo_objects(files(tmp_path / "hub"), **patterns):
+        for file in filter_repo_objects(files(tmp_path / "hub"), **patterns):
             if not (link := snapshot / file).exists():
                 for place in (link.parent, blobs := tmp_path / "cache/blobs" / file):
                     place.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(shutil.copy(tmp_path / "hub" / file, blobs / "blob"))
         return str(snapshot)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     return revisions
 
 
@@ -137,6 +139,16 @@ def test_what_stands_in_the_way_is_named_before_a_large_download(tmp_path, hub, 
     with pytest.raises(OptionError, match="a folder of its own"):
         optimize("hf://owner/name", tmp_path / "out.onnx")
     assert downloaded(tmp_path) == {"config.json"} and not (tmp_path / "out").exists()
+
+
+def test_offline_the_real_client_serves_its_cache(tmp_path):
+    cached = tmp_path / "models--owner--name"
+    folder_of(cached / "snapshots" / COMMIT, {"config.json": {}, "onnx/model.onnx": encoder()})
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(COMMIT)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    printed, errors = start("hf://owner/name", tmp_path / "out", "--no-verify", env=offline).communicate()
+    assert COMMIT in printed and files(tmp_path / "out") == {"config.json", "model.onnx"}, errors
 
 
 def test_a_missing_path_is_never_looked_up(tmp_path, hub):

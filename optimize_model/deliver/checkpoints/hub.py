@@ -40,15 +40,16 @@ class Repository:
     def download(self, patterns: Iterable[str], *, top_only: bool = False) -> Path:
         """The cache's folder for this revision. It may hold other files too, from earlier downloads."""
         try:
-            import huggingface_hub
+            from huggingface_hub import snapshot_download
+            from huggingface_hub.utils import disable_progress_bars
         except ImportError:
             raise InputError("hf:// needs huggingface_hub; install optimize-model[hub]") from None
         try:
-            with huggingface_hub.utils.disable_progress_bars():
-                folder = huggingface_hub.snapshot_download(
+            with disable_progress_bars():
+                folder = snapshot_download(
                     self.name,
                     revision=self.revision,
-                    allow_patterns=list(patterns),
+                    allow_patterns=[*patterns, "config.json"],  # It warns if no file matches.
                     ignore_patterns="*/*" if top_only else None,
                 )
         except Exception as error:  # Those of the client, and of the HTTP library below it.

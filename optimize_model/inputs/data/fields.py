@@ -39,7 +39,7 @@ class Fields:
 
 def flattened(record: Mapping[Any, Any], takes: Modality | None) -> dict[str, Any]:
     """With names in lower case, and nested texts as `translation.en`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in record.items():
         name = str(key).strip().lower()
         if isinstance(value, Mapping) and takes == "text":
@@ -147,7 +147,7 @@ def text_example(where: str, value: Any, label: Any = None) -> Example | None:
 
 
 def record_example(where: str, record: dict[str, Any], fields: Fields, for_decoder: bool) -> Example | None:
-    values, label = [record.get(name) for name in fields.inputs], label_of(record, fields)
+    values, label = [record[name] for name in fields.inputs], label_of(record, fields)
     if fields.inputs == ("instruction",) and _is_filled(record.get("input")):  # as Alpaca's files have it
         values = [f"{values[0]}\n\n{record['input']}"]
     example = text_example(where, values if len(values) > 1 else values[0], label)

@@ -112,7 +112,7 @@ def _stated_length(settings: Settings) -> int:
         settings.read("sentence_bert_config.json").get("max_seq_length"),
         settings.read("tokenizer_config.json").get("model_max_length"),
     )
-    length = next((int(n) for n in stated if type(n) in (int, float) and 0 < n < _NO_LIMIT), None)
+    length = next((int(n) for n in stated if isinstance(n, int | float) and 0 < n < _NO_LIMIT), None)
     return min(filter(None, (length, settings.context_length())), default=_UNSTATED_LENGTH)
 
 

@@ -101,7 +101,9 @@ class _Speaker:
             ids, mask = np.zeros(new.shape, np.int64), np.concatenate([mask, new], axis=1)
             ids[new] = [token for tokens in pending for token in tokens]
             for row, tokens in zip(rows, pending):
-                row.feed(np.array([tokens]))
+                # An exported recurrence takes no more tokens than the chunk that it was traced on.
+                for piece in np.split(np.array([tokens]), len(tokens) if ports.states else 1, axis=1):
+                    row.feed(piece)
             logits = np.stack([row.logits()[0, -1] for row in rows])
             where = f"{label}, token {step + 1}" if step < steps else f"a second turn, token {step - steps + 1}"
             sample = Sample(
@@ -129,10 +131,10 @@ def with_caches(session: Session, ports: Ports, samples: Iterable[Sample]) -> It
     for first, *rest in split(samples):
         tokens = sum(sample.feeds[ports.ids].shape[1] for sample in (first, *rest))
         rows = len(first.feeds[ports.ids])
-        caches = {name: np.zeros((rows, *session.inputs[name][1][1:]), np.float32) for name in ports.states}
+        caches = {name: np.zeros((rows, *map(int, session.inputs[name][1][1:])), np.float32) for name in ports.states}
         for name in ports.presents:
             _, heads, length, size = session.inputs[name][1]
-            dims = (rows, heads, tokens + 1 if length in BUFFERS else 0, size)
+            dims = (rows, int(heads), tokens + 1 if length in BUFFERS else 0, int(size))  # a name may be digits
             caches[name] = rng.standard_normal(dims, np.float32)
         yield replace(first, feeds=first.feeds | caches)
         yield from rest

@@ -201,3 +201,12 @@ def test_the_loss_of_an_int8_cache_is_measured_at_the_end_of_a_long_text_too(tmp
     (late,) = accuracy.others
     assert (late.output, late.count) == ("logits after 344 tokens", 256)
     assert 0 < late.loss < 0.01
+
+
+def test_a_cache_whose_fixed_axes_are_named_by_digits_can_be_copied(tmp_path):
+    model = decoder()
+    for dim in (value.type.tensor_type.shape.dim[axis] for value in model.graph.input[2:] for axis in (1, 3)):
+        dim.dim_param = str(dim.dim_value)
+    options = FusionOptions(genai=True)
+    result = optimize(export(tmp_path / "export", model), tmp_path / "fast", target="onnx", options=options)
+    assert {"kv-cache-copied", "ran-under-genai"} <= set(codes(result))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import onnx_ir as ir
 
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.nodes import attribute, attributes, need, only_first_output_used, operands, optional
 from ...graph.rule import Replacement, RuleSet
-from ...graph.scope import Scope
 
 rules = RuleSet()
 
@@ -25,12 +26,8 @@ def skip_full_mask(g: Builder, node: ir.Node) -> Replacement | None:
     need(facts.rank(mask) > 1, "its mask holds lengths")
     # Flattened, since a reduction over the batch would keep one row of the mask from serving a whole batch.
     is_full = g.Greater(g.ReduceMin(g.Reshape(mask, [-1]), keepdims=0), g.constant(0, facts.dtype(mask)))
-    return g.If(is_full, then_branch=_branch(g, node, _MASK), else_branch=_branch(g, node, _MASK + 1))
 
+    def attend(inputs: int, inner: Builder) -> list[ir.Value]:
+        return [inner.op("ms.MultiHeadAttention", *node.inputs[:inputs], **attributes(node))]
 
-def _branch(g: Builder, node: ir.Node, inputs: int) -> ir.Graph:
-    body = ir.Graph([], [], nodes=[], name="masked" if inputs > _MASK else "unmasked")
-    inner = Builder(g.program, Scope(body, g.program.sizes(body, g.sizes), None, g.program.graph.inputs))
-    body.outputs.append(inner.op("ms.MultiHeadAttention", *node.inputs[:inputs], **attributes(node)))
-    body.extend(inner.created)
-    return body
+    return g.choose(is_full, partial(attend, _MASK), partial(attend, _MASK + 1))[0]

@@ -42,6 +42,7 @@ def rows_of(file: Path, usual_names: Collection[str]) -> Iterator[Any]:
     path = {"path": glob.escape(str(file.absolute()))}
     try:
         with duckdb.connect(config=_CONFIG) as database:
+            database.execute("set enable_progress_bar = false")
             match file.suffix.lower():
                 case ".parquet":
                     cursor = database.execute("from read_parquet($path, hive_partitioning=false)", path)

@@ -35,10 +35,12 @@ def record(
     *,
     cross: Feeds | None = None,
     own: Feeds | None = None,
+    variant: int = 0,
 ) -> list[Run]:
     """A prompt with a second turn, a padded batch, and the user's `own` prompts. Raises Refused.
 
-    `cross` is the cross-attention cache of `ROWS` rows; by default it is the user's, or random.
+    `cross` is the cross-attention cache of `ROWS` rows; by default it is the user's, or random. Each `variant`
+    has other prompts.
     """
     ports, rng = ports_of(signature), np.random.default_rng(0)
     room = context or 1 << 30
@@ -56,7 +58,7 @@ def record(
             for spec in signature.with_role(Role.CROSS_PAST)
         }
     speaker = _Speaker(session, signature, cross, room)
-    text = np.resize(speaker.sampled_text(), longest + _TEXT).tolist()
+    text = np.resize(np.roll(speaker.sampled_text(), variant), longest + _TEXT).tolist()
     if ports.mask is None:  # nothing says where padding is
         runs = speaker.converse("one prompt", [text[:2]], STEPS)
         return runs + speaker.converse("a batch", [text[row : row + 2] for row in range(ROWS)], _BATCH_STEPS)

@@ -70,7 +70,9 @@ def _quantized(build: Build) -> Judgement:
     What it does to generated inputs says nothing about real ones, so on those it only has to run and be finite.
     """
     original, config = build.original, build.config
-    if (exact := build.rival(tradeoffs.exact(config)).judgement).verdict.status == "failed":
+    # Large experts are fused only to be quantized, and that rewrite is to be checked too.
+    precise = tradeoffs.exact(config).amended(enable=list({"experts"} & build.written.rewritten.rules.keys()))
+    if (exact := build.rival(precise).judgement).verdict.status == "failed":
         return exact
     wanted, has_samples = comparison(config), original.request.sample_inputs is not None
     reference = original.reference(wanted)

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,8 +33,10 @@ from .randomness import Random, mark_random
 from .resized import resized_runs
 from .result import Comparison, Mismatch, Verification
 from .stages import Stages
+from .ties import meets_near_tie
 
 _UNSTABLE_SHOWN = 3
+_VARIANTS = 3  # of the prompts, where choices flip at near-ties
 
 
 @dataclass
@@ -49,6 +52,8 @@ class Reference:
     obstacle: str = ""
     """Why there are no runs."""
     _interface: Interface | None = None
+    _own: Feeds = field(default_factory=dict)
+    _variant: int = 0
     _too_long: Run | None = None
     _layouts: dict[str, Layout] = field(default_factory=dict)
     _unaffected: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
@@ -98,10 +103,12 @@ class Reference:
     def _with_conversations(self, session: Session, own: Feeds) -> Self:
         self.progress("generating with the original")
         try:
-            runs = conversations.record(session, self.signature, self.comparison.context_length, own=own)
+            runs = conversations.record(
+                session, self.signature, self.comparison.context_length, own=own, variant=self._variant
+            )
         except Refused as refusal:
             return replace(self, obstacle=f"the original does not generate ({refusal}); check the export")
-        return replace(self, runs=runs)
+        return replace(self, runs=runs, _own=own)
 
     def _session(self, model: Path | onnx.ModelProto, *edits: Edit, **settings: Any) -> Session:
         return Session(model, self.target, [*edits, *([fix_noise] if self.signature.random else [])], **settings)
@@ -164,7 +171,23 @@ class Reference:
             found if isinstance(found, Refused) else conversations.last_real(ports, sample, found[ports.logits])
             for sample, found in outcomes
         )
-        return generation.judge(self.runs, results, self.tally(), session.where)
+        verdict = generation.judge(self.runs, results, self.tally(), session.where)
+        del session, outcomes, results
+        is_exact = self.comparison.tolerance is None
+        return self._past_near_tie(candidate, verdict) if verdict.numbers_differ and is_exact else verdict
+
+    def _past_near_tie(self, candidate: Path | onnx.ModelProto, verdict: Verification) -> Verification:
+        """Once another expert is chosen the texts part, so the whole check is made again on other prompts."""
+        failed = conversations.split(sample for sample, _ in self.runs[: verdict.samples])[-1]
+        cached = partial(conversations.with_caches, ports=ports_of(self.signature), samples=failed)
+        with contextlib.suppress(Refused):
+            if self._variant + 1 < _VARIANTS and meets_near_tie(partial(self._session, candidate), cached):
+                other = replace(self, runs=[], _variant=self._variant + 1)
+                again = other._with_conversations(self._session(self.original), self._own)._check_generation(candidate)
+                if again.status == "passed":
+                    flip = "on earlier prompts, a TopK flipped at a near-tie"
+                    return again if flip in again.reason else replace(again, reason=f"{again.reason}; {flip}")
+        return verdict
 
     def _beyond_rounding(self, candidate: Path | onnx.ModelProto, verdict: Verification) -> Verification:
         """Whether a difference is more than what the original makes of rounding errors."""

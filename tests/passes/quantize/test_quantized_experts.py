@@ -6,11 +6,12 @@ import pytest
 from expert_graphs import experts_model
 from harness import feeds_for, rewritten, session_of
 
-from optimize_model import FusionOptions, optimize
+from optimize_model import FusionOptions, VerificationError, optimize
 from optimize_model.graph.driver import rewrite
 from optimize_model.graph.program import Program
 from optimize_model.measure.calibration.experts import FEWEST_ROWS, ExpertBlock, activated
 from optimize_model.passes.actions import Actions
+from optimize_model.passes.lower import experts as lowering
 from optimize_model.passes.quantize.experts import find_experts
 from optimize_model.passes.quantize.recipes import nearest
 from optimize_model.passes.quantize.schemes import BLOCKS_4, BLOCKS_8
@@ -46,8 +47,12 @@ def test_experts_become_one_qmoe(scheme, bound, activation, monkeypatch):
     assert all(dims[-1] <= 4 for dims in floats if len(dims) == 3)
 
 
-def test_large_experts_are_fused_to_be_quantized():
-    assert rewritten(experts_model(sizes=(256, 128)), quantize="int8").ops["QMoE"] == 1
+def test_large_experts_are_fused_to_be_quantized_and_that_fusion_is_verified(monkeypatch):
+    model, options = experts_model(sizes=(256, 128)), FusionOptions(quantize="int8")
+    assert rewritten(model, quantize="int8").ops["QMoE"] == 1
+    monkeypatch.setattr(lowering, "_logits", lambda g, weights: (weights, None))
+    with pytest.raises(VerificationError):
+        optimize(model, options=options, strict=True)
 
 
 @pytest.mark.parametrize("options", [{"runtime": "1.30"}, {"target": "onnx"}, {"target": "web"}])

@@ -31,7 +31,7 @@ def append_to_widened_cache(g: Builder, node: ir.Node) -> Replacement | None:
     bias, key_mask, settings = optional(node, BIAS), optional(node, KEY_MASK), attributes(node)
     if bias is not None and key_mask is None and not attribute(node, "causal"):
         dims = (batch, attribute(node, "heads"), queries, facts.shape(joins[0].outputs[0])[2])
-        bias, mask = cheapest_mask(g, bias, dims, generates=True, splits=not attribute(node, "guarded"))
+        bias, mask = cheapest_mask(g, bias, dims, cached=True, splits=not attribute(node, "guarded"))
         key_mask = mask.keys
         settings |= mask.attributes(dtype) | ({"guarded": 0} if bias is None else {})
     pasts = [g.cast(operands(join)[0], dtype) for join in joins]

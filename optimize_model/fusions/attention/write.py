@@ -65,7 +65,12 @@ def write(g: Builder, block: Block, result_type: ir.DataType) -> tuple[View, dic
         seen = g.cast(build(g, heads.scores(block.seen)), ir.DataType.BOOL)
         bias = g.Where(seen, bias, g.constant(-math.inf, dtype))
     guarded = block.guarded and not block.sink and bias is not None and lower_bound(bias) == -math.inf
-    bias, mask = cheapest_mask(g, bias, (batch, heads.count, queries, keys), generates, splits=not guarded)
+    dims = (batch, heads.count, queries, keys)
+    # A first step gains from flags only if they leave no bias at all.
+    if generates and not pasts and bias is not None and (mask := read_mask(g, bias, dims)) is not None:
+        bias = None
+    else:
+        bias, mask = cheapest_mask(g, bias, dims, cached=bool(pasts), splits=not guarded)
     if block.scale < 0:
         query = g.Neg(query)
     result, *presents = g.multi(
@@ -155,7 +160,7 @@ def _fill(step: Adjustment) -> float:
 
 
 def cheapest_mask(
-    g: Builder, bias: ir.Value | None, dims: Shape, generates: bool, splits: bool
+    g: Builder, bias: ir.Value | None, dims: Shape, cached: bool, splits: bool
 ) -> tuple[ir.Value | None, Mask]:
     """What is left of the bias, and the flags and the key mask that stand for the rest."""
     if bias is None:
@@ -164,8 +169,8 @@ def cheapest_mask(
         # Causality and padding can leave a query nothing to see. With the bias, even that row comes out as before;
         # only where a cache says that the model generates is it sure that nobody reads it.
         starves = mask.causal and mask.keys is not None and not (g.program.right_padding and not mask.window)
-        return (bias, Mask()) if starves and not generates else (None, mask)
+        return (bias, Mask()) if starves and not cached else (None, mask)
     for rest, term in both_orders(add) if splits and (add := producer(bias, "Add")) is not None else ():
-        if (mask := read_mask(g, term, dims)) is not None and (generates or not mask.causal):
+        if (mask := read_mask(g, term, dims)) is not None and (cached or not mask.causal):
             return rest, mask
     return bias, Mask()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...analysis.operands import aligned, data_inputs
-from ...fusions.attention.write import cheapest_mask
+from ...fusions.attention.masks import read_mask
 from ...graph import facts
 from ...graph.attention import BIAS, KEY_MASK
 from ...graph.builder import Builder
@@ -161,8 +161,8 @@ def flag_causality(g: Builder, node: ir.Node) -> Replacement | None:
     batch, queries, _ = facts.shape(query)
     if facts.shape(key)[-2] != queries or len(node.outputs) > 1 or attribute(node, "causal", 0):
         return None
-    rest, mask = cheapest_mask(g, bias, (batch, attribute(node, "heads"), queries, queries), True, splits=False)
-    if rest is not None or not mask.causal:
+    mask = read_mask(g, bias, (batch, attribute(node, "heads"), queries, queries))
+    if mask is None or not mask.causal:
         return None
     return g.copy(node, query, key, value, None, mask.keys, guarded=0, **mask.attributes(facts.dtype(query)))
 

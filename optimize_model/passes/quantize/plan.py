@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from ...fusions.experts import scoring_products
 from ...graph import facts
 from ...graph.nodes import Refusal, attribute, describe, need, only_first_output_used, op, operands, optional, producer
-from ...graph.ops import LAYOUT
+from ...graph.ops import LAYOUT, NORMS
 from ...graph.program import Program
 from ...targets.operators import F16, F32
 from .exemptions import KEPT_FLOAT
@@ -78,7 +79,7 @@ def make_plan(
                 plan.spared += len(group) - len(found)
                 continue
             plan.uncalibrated += len(group)
-        chosen = ROWS
+        chosen, gains = ROWS, None
         if not multiplied.isdisjoint(group):
             is_output = any(matrix.channels in vocabularies for matrix in group)
             inputs = {node: operands(node)[1 - slot] for m in group for node, slot in _readers(m.stored)}
@@ -86,7 +87,9 @@ def make_plan(
             chosen = _nearest_that_runs(program, wanted, group, is_output)
             if not _gains_from_rotation(chosen, group[0].depth, inputs):
                 chosen = replace(chosen, rotation=None)
-        plan.recipes |= {matrix: nearest(matrix, chosen) for matrix in group}
+            if is_output and len(group) == 1 and tables.isdisjoint(group):
+                gains = _gains_before(group[0], list(inputs.values()))
+        plan.recipes |= {matrix: nearest(matrix, chosen, gains) for matrix in group}
     plan.readers = {node: matrices for node, matrices in plan.readers.items() if matrices[0] in plan.recipes}
     return plan
 
@@ -123,6 +126,13 @@ def _gains_from_rotation(scheme: Scheme, depth: int, inputs: dict[ir.Node, ir.Va
     if not scheme.rotation or depth % scheme.rotation or None in map(facts.known_rank, inputs.values()):
         return False
     return any(may_have_loud_channels(x) for node, x in inputs.items() if op(node) in PRODUCTS)
+
+
+def _gains_before(matrix: Matrix, inputs: list[ir.Value]) -> np.ndarray | None:
+    """Those of the norm that makes the input. A merged decoder has it once in each branch."""
+    norm = producer(inputs[0], *NORMS)
+    gains = optional(norm, 1) if norm and inputs[0] is norm.outputs[0] and facts.dtype(inputs[0]) == F32 else None
+    return facts.array(gains) if gains and facts.is_constant(gains) and facts.shape(gains) == (matrix.depth,) else None
 
 
 def _weight_slot(node: ir.Node) -> int:

@@ -15,6 +15,7 @@ from .schemes import Scheme
 from .weights import Matrix
 
 _HASHED = 32
+_LOUD, _QUIETEST = 8, 16  # how far above and below the median a channel is
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,16 +50,28 @@ class Recipe:
 Recipes: TypeAlias = Mapping[bytes, Recipe | None]
 
 
-def nearest(matrix: Matrix, scheme: Scheme) -> Recipe:
-    """Needs no data. The weight is rounded while the model is written."""
+def nearest(matrix: Matrix, scheme: Scheme, gains: np.ndarray | None = None) -> Recipe:
+    """Needs no data. The weight is rounded while the model is written. `gains` are those of a norm that it reads."""
     with matrix.mapped() as weights:
-        stored_as = scale_type(weights, scheme)
+        smoothing = None if gains is None else _balancing(gains, weights)
+        stored_as = np.float32 if smoothing else scale_type(weights, scheme)
 
     def codes() -> Codes:
         with matrix.mapped() as weights:
-            return round_weights(rotated(weights, scheme.rotation), scheme, stored_as)
+            balanced = weights / smoothing.factors if smoothing else weights
+            return round_weights(rotated(balanced, scheme.rotation), scheme, stored_as)
 
-    return Recipe(scheme, codes, stored_as)
+    return Recipe(scheme, codes, stored_as, smoothing)
+
+
+def _balancing(gains: np.ndarray, weights: np.ndarray) -> Smoothing | None:
+    """A norm's gains tell which channels are loud. Each becomes as large in the input as in the weight."""
+    sizes = np.sqrt(np.einsum("ij,ij->j", weights, weights, dtype=np.float64))
+    loudness, sizes = (np.maximum(np.abs(part), np.median(np.abs(part)) / _QUIETEST) for part in (gains, sizes))
+    if not (loudness.min() > 0 and sizes.min() > 0 and _LOUD < loudness.max() / np.median(loudness) < np.inf):
+        return None
+    factors = np.sqrt(sizes / loudness)
+    return Smoothing((factors / np.median(factors)).astype(np.float32))
 
 
 def recipe_key(matrix: Matrix) -> bytes:

@@ -52,7 +52,8 @@ def load_lines(folder: Path, written: list[Path], loader: str | None, in_browser
         return ["from transformers.exporters import ExportedModel", f"model = ExportedModel.from_pretrained({path})"]
     if head:
         takes_cache = head not in ("CausalLM", "Seq2SeqLM", "SpeechSeq2Seq", "Vision2Seq") or _has_cache(graphs)
-        arguments = path + ("" if takes_cache else ", use_cache=False")
+        avoids_merged = bool(graphs[2:]) and graphs[0].with_name("decoder_model_merged.onnx").exists()
+        arguments = path + ", use_cache=False" * (not takes_cache) + ", use_merged=False" * avoids_merged
         return [
             f"from optimum.onnxruntime import ORTModelFor{head}",
             f"model = ORTModelFor{head}.from_pretrained({arguments})",

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..errors import InputError
+from ..models.export import Part
 from ..models.settings import Settings
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.md", "LICENSE*", "NOTICE*")
@@ -36,7 +37,19 @@ class Loader:
 
     def graphs_in(self, folder: Path) -> list[Path]:
         found = ([folder / name for name in names] for names in self.choices(folder))
-        return next((paths for paths in found if paths and all(path.is_file() for path in paths)), [])
+        present = (paths for paths in found if paths and all(path.is_file() for path in paths))
+        return next((paths for paths in present if self.name != "optimum" or _has_usual_heads(paths[-1])), [])
+
+
+def _has_usual_heads(decoder: Path) -> bool:
+    """Optimum starts a merged decoder with an empty cache of heads that add up to its width. flan-T5's do not."""
+    if decoder.stem != _MERGED[-1]:
+        return True
+    shapes = {spec.name: spec.shape for spec in Part(decoder).signature.inputs}
+    match shapes.get("past_key_values.0.decoder.key"), shapes.get("encoder_hidden_states"):
+        case (_, int(heads), _, int(size)), (_, _, int(width)):
+            return size == width // heads
+    return True
 
 
 LOADERS = {

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ..errors import InputError, OptionError
+from ..errors import InputError, OptimizeError, OptionError
 from ..models.export import Part
 from ..models.settings import Settings
 from ..progress import Progress
@@ -58,7 +58,11 @@ def prepared(call: Call, progress: Progress) -> Iterator[tuple[Call, Origin | No
         _stage(staged, home, graphs, loader)
         if (tokenizer := exported / "tokenizer.json").exists():
             (staged / tokenizer.name).symlink_to(tokenizer)
-        yield replace(call, source=staged), origin
+        try:
+            yield replace(call, source=staged), origin
+        except OptimizeError as error:
+            error.args = (str(error).replace(str(staged), origin.name),)
+            raise
 
 
 def renamed(outcomes: list[Outcome], staged: object, origin: Origin | None) -> list[Outcome]:
@@ -125,8 +129,7 @@ def _exported(
     wants_states = embeds(home) or (loader.name == "sentence-transformers" and not _classifies(home))
     found = exporting.export(origin.name, home, folder, loader.layouts, wants_states, tell)
     first, step = folder / "decoder_model.onnx", folder / "decoder_with_past_model.onnx"
-    # Optimum gives a merged decoder an empty cache whose heads are as wide as it guesses from config.json.
-    if step.exists() and (loader.subfolder or (loader.name == "optimum" and _has_usual_heads(first, step))):
+    if step.exists() and loader.name != "genai":
         merge(first, step, folder / "decoder_model_merged.onnx")
     if not (graphs := loader.graphs_in(folder)):
         raise InputError(f"{loader.name} does not load a model like {origin.name}; choose another --loader")
@@ -135,12 +138,6 @@ def _exported(
 
 def _classifies(home: Path) -> bool:
     return "ForSequenceClassification" in str(Settings((home,)).get("architectures"))
-
-
-def _has_usual_heads(first: Path, step: Path) -> bool:
-    shapes = {port.name: port.shape for path in (first, step) for port in ir.load(path).graph.inputs if port.shape}
-    _, heads, _, size = shapes["past_key_values.0.decoder.key"]
-    return isinstance(heads, int) and isinstance(size, int) and heads * size == shapes["encoder_hidden_states"][2]
 
 
 def _stage(staged: Path, home: Path, graphs: list[Path], loader: Loader) -> None:

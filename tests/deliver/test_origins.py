@@ -18,6 +18,7 @@ from optimize_model.deliver import manifest
 from optimize_model.deliver.checkpoints import exporting
 from optimize_model.deliver.checkpoints.merging import merge
 from optimize_model.deliver.load_lines import load_lines
+from optimize_model.deliver.loaders import LOADERS
 
 COMMIT = "c0ffee" * 6 + "abcd"
 POOLED = {
@@ -185,6 +186,14 @@ def test_a_loader_gets_only_its_own_files(tmp_path):
     assert "no graphs that transformers loads" in refusal(call("--loader", "transformers", source, tmp_path / "o"), 1)
     refusal(call("--loader", "optimum", "--genai", source, tmp_path / "o"), 2)
     refusal(call("--loader", "optimum", source / "decoder_model.onnx", tmp_path / "o.onnx"), 2)
+
+
+@pytest.mark.parametrize(("width", "count"), [(8, 2), (12, 3)])
+def test_optimum_gets_the_plain_decoders_if_it_would_misjudge_the_merged_ones_heads(tmp_path, width, count):
+    ports = f'float[B,S,{width}] encoder_hidden_states, float[B,2,P,4] "past_key_values.0.decoder.key"'
+    model = model_of(f"g ({ports}) => (float[B,S,{width}] y) {{ y = Neg(encoder_hidden_states) }}")
+    stems = ("encoder_model", "decoder_model", "decoder_with_past_model", "decoder_model_merged")
+    assert len(LOADERS["optimum"].graphs_in(folder_of(tmp_path, {f"{stem}.onnx": model for stem in stems}))) == count
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from expert_graphs import ACTIVATIONS, HIDDEN, ROUTERS, SPELLINGS, WIDTH, experts_model
+from expert_graphs import ACTIVATIONS, HIDDEN, ROUTERS, SPELLINGS, WEIGHTED_SUM, WIDTH, experts_model
 from harness import assert_same, feeds_for, model_of, optimized, rewritten
 
 from optimize_model import NotFusedError, optimize
@@ -115,8 +115,53 @@ def test_one_choice_may_weigh_the_input():
     assert "input of each" in left(experts_model("gathered", changes=changes, late=np.int64([2, 3])))
 
 
+THROUGH_MASK = """tall = Unsqueeze(mask1, last) spread = Expand(tall, one_row) elements = NonZero(spread)
+    places = Transpose(elements) flat = Reshape(z1, last) alone1 = ScatterND(total_0, places, flat)"""
+# The loop writes a row for each slot, and the weights come afterwards.
+IN_TURN = (
+    "total_0 = Expand(nothing, size)",
+    "slot_rows = Mul(size, by_two) total_0 = Expand(nothing, slot_rows)",
+    "total = Identity(total_4)",
+    "unsorted = Identity(total_4)" + WEIGHTED_SUM,
+    *(
+        piece
+        for e in range(4)
+        for piece in (
+            f"targets{e} = Unsqueeze(tokens{e},",
+            f"even{e} = Mul(tokens{e}, k) flat{e} = Add(even{e}, slots{e}) targets{e} = Unsqueeze(flat{e},",
+        )
+    ),
+    *(
+        piece
+        for e in range(4)
+        for piece in (
+            f'ScatterND<reduction="add">(total_{e}, targets{e}, z{e})',
+            f"ScatterND(total_{e}, targets{e}, y{e})",
+        )
+    ),
+)
 # The spelling, and pairs of a piece of its text and what takes its place.
 NEAR_MISSES = {
+    "a Gemm that scales": (
+        "masks",
+        "q1 = MatMul(a1, second1) y1 = Add(q1, second_bias1)",
+        "y1 = Gemm<alpha=2.0>(a1, second1, second_bias1)",
+    ),
+    "an assignment through another mask": (
+        "masks of tokens",
+        "alone1 = ScatterND(total_0, targets1, z1)",
+        THROUGH_MASK,
+        "Unsqueeze(mask1, last)",
+        "Unsqueeze(mirrored, last)",
+        "tall =",
+        "mirrored = Slice(mask1, last, never, zeros, last) tall =",
+    ),
+    "rows that are written over others": (
+        "masks",
+        *IN_TURN,
+        "targets2 = Unsqueeze(flat2,",
+        "targets2 = Unsqueeze(tokens2,",
+    ),
     "a sort that falls": ("sort", "TopK<largest=0>", "TopK<largest=1>"),
     "a sort by another key": (
         "sort",
@@ -266,6 +311,23 @@ NEAR_MISSES = {
 }
 # As PyTorch's exporters write them.
 VARIANTS = {
+    "a Gemm": (
+        "masks",
+        "q1 = MatMul(a1, second1) y1 = Add(q1, second_bias1)",
+        "t1 = Transpose(second1) y1 = Gemm<transB=1>(a1, t1, second_bias1)",
+    ),
+    "an assignment through a mask": ("masks of tokens", "alone1 = ScatterND(total_0, targets1, z1)", THROUGH_MASK),
+    "one product for all second layers": (
+        "dense",
+        "q = MatMul(a, second) y = Add(q, second_bias_rows)",
+        "",
+        "weighted = Mul(y, columns)",
+        """weighted = Mul(a, columns)
+        by_token = Transpose<perm=[1, 0, 2]>(weighted) wide = Flatten(by_token) tall = Reshape(second, row_shape)""",
+        "ReduceSum<keepdims=0>(weighted, zeros)",
+        "MatMul(wide, tall)",
+    ),
+    "rows that are written in turn": ("masks", *IN_TURN),
     "a division that rounds down": (
         "sort",
         "owners = Div(order, k)",
@@ -307,7 +369,7 @@ VARIANTS = {
 
 def changed(spelling, *pieces):
     integers = {"fours": [4], "many": 4096, "late": [2, 3], "by_four": [1, 1, 4], "one_row": [1, WIDTH]}
-    integers |= {"repeats": [4, 1], "stacked": [4, -1, WIDTH]}
+    integers |= {"by_two": [2, 1], "never": [-(2**62)], "repeats": [4, 1], "stacked": [4, -1, WIDTH]}
     stored = {"deep": np.float32(-1e9), "slim": (WIDTH, 16), "slim_second": (8, WIDTH)}
     stored |= {name: np.int64(numbers) for name, numbers in integers.items()}
     return experts_model(spelling, changes=zip(pieces[::2], pieces[1::2]), **stored)

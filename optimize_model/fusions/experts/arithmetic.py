@@ -13,9 +13,9 @@ from ...analysis.masks import is_absolute
 from ...graph import facts
 from ...graph.dims import Dim, Poly, as_atom, product
 from ...graph.evaluate import FOLDABLE, evaluate
-from ...graph.nodes import attribute, need, op, operands
+from ...graph.nodes import attribute, need, op, operands, optional
 from ...graph.ops import ELEMENTWISE
-from .slots import INPUT, LEVELS, OUTPUT, channels_in
+from .slots import HIDDEN, INPUT, OUTPUT, channels_in
 from .terms import Apply, Read, Term, Total, as_term, number_in, whole
 from .trace import Trace, follows
 
@@ -77,23 +77,37 @@ def _of_positions(trace: Trace, node: ir.Node, args: list[Term]) -> Term:
 class Contraction:
     """An element of a MatMul or a reduction, which combines `size` terms."""
 
+    node: ir.Node
     size: Dim
     term: Callable[[Trace, Dim], Term]
+
+    def part(self, trace: Trace, number: int, size: int, level: str = HIDDEN) -> Term:
+        """The sum of the `number`th run of `size` terms."""
+        if size == 1:
+            return self.term(trace, number)
+        index = trace.slots.index(level, size)
+        term, channel = self.term(trace, number * size + index), as_atom(index)
+        assert channel is not None
+        return term if number_in(term) == 0 else Total(channel, term, self.node)
 
 
 def contraction(trace: Trace, node: ir.Node, offset: Dim) -> Contraction:
     first, dims, slots = operands(node)[0], facts.shape(node.outputs[0]), trace.slots
-    if op(node) != "MatMul":
+    if op(node) not in ("Gemm", "MatMul"):
         axes, given = facts.reduced_axes(node), facts.shape(first)
         need(axes and axes[-1] - axes[0] == len(axes) - 1, "it reduces axes that lie apart")
         size, inner = product(trace.length(first, axis) for axis in axes), product(given[axes[-1] + 1 :])
         outer = product(given[: axes[0]])
         start = slots.restride(offset, (outer, inner), (size * inner, 1))
-        return Contraction(size, lambda trace, index: trace.element(first, start + index * inner))
+        return Contraction(node, size, lambda trace, index: trace.element(first, start + index * inner))
     second = operands(node)[1]
     need(min(facts.rank(first), facts.rank(second)) >= 2, "it multiplies by a vector")
     *left, row, depth_left = trace.broadcast_strides(first, dims, offset, own_axes=2)
     *right, depth_right, column = trace.broadcast_strides(second, dims, offset, own_axes=2)
+    is_plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1 and not attribute(node, "transA", 0)
+    need(is_plain, "it scales or transposes its operands")
+    if attribute(node, "transB", 0):
+        depth_right, column = column, depth_right
     starts = slots.restride(offset, dims, (*left, row, 0)), slots.restride(offset, dims, (*right, 0, column))
 
     def term(trace: Trace, index: Dim) -> Term:
@@ -103,7 +117,7 @@ def contraction(trace: Trace, node: ir.Node, offset: Dim) -> Contraction:
         )
         return combined("Mul", [a, b], node)
 
-    return Contraction(facts.shape(first)[-1], term)
+    return Contraction(node, facts.shape(first)[-1], term)
 
 
 @follows("MatMul", "ReduceSum", "ReduceMax")
@@ -116,10 +130,15 @@ def _contract(trace: Trace, node: ir.Node, value: ir.Value, offset: Dim) -> Term
         own = terms.size == trace.router.top_k and trace is not trace.anywhere
         return _over_slots(trace, node, terms, offset) if own or not is_count else _count(trace.anywhere, terms)
     need(INPUT not in levels and op(node) != "ReduceMax", "it is no layer of an expert")
-    index = trace.slots.index(LEVELS[1 if levels == {OUTPUT} else 2], facts.static(terms.size, "the depth"))
-    term, channel = terms.term(trace, index), as_atom(index)
-    assert channel is not None
-    return term if number_in(term) == 0 else Total(channel, term, node)
+    return terms.part(trace, 0, facts.static(terms.size, "the depth"), HIDDEN if levels == {OUTPUT} else INPUT)
+
+
+@follows("Gemm")
+def _gemm(trace: Trace, node: ir.Node, value: ir.Value, offset: Dim) -> Term:
+    total, bias = _contract(trace, node, value, offset), optional(node, 2)
+    if bias is None or isinstance(total, Read):
+        return total
+    return combined("Add", [total, trace.broadcast(bias, value, offset)], node)
 
 
 def _over_slots(trace: Trace, node: ir.Node, terms: Contraction, offset: Dim) -> Term:

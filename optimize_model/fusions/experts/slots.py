@@ -44,6 +44,7 @@ class Slots:
         self.hits: dict[Dim, ir.Node] = {}  # each NonZero, by its number of results
         # Where the slot is in the mask of a NonZero, once that is proved to list an expert.
         self.places_of_hits: dict[tuple[ir.Node, int | None], tuple[Dim, ...]] = {}
+        self.owners: dict[tuple[ir.Node, Dim], tuple[int, Dim]] = {}  # of scatters, with the slot's row in each
         self.layers: set[ir.Node] = set()  # the nodes that were followed into the experts
 
     def index(self, name: str, size: Dim) -> Dim:

@@ -9,16 +9,14 @@ import onnx_ir as ir
 
 from ...graph import facts
 from ...graph.dims import Dim, product
-from ...graph.nodes import Refusal, describe, is_private, maker_of, need, op, operands, sole_consumer
+from ...graph.nodes import Refusal, attribute, describe, is_private, maker_of, need, op, operands, sole_consumer
 from ...graph.ops import RESHAPES
 from .arithmetic import contraction
-from .dispatch import RowScatter, lists_expert, rank_among_hits
+from .dispatch import SCATTERS, RowScatter
 from .routers import Router, fill_of
 from .slots import OUTPUT, Slots
 from .terms import Apply, Read, Term, blame, located, number_in, operands_of
 from .trace import Trace
-
-_SCATTERS = ("ScatterND", "ScatterElements")
 
 
 @dataclass
@@ -53,10 +51,17 @@ def _adds_up(node: ir.Node) -> bool:
     )
 
 
+def _scatters_onto(router: Router, node: ir.Node) -> bool:
+    """With one slot for each token, the experts' rows are disjoint, and a scatter may overwrite and not add."""
+    if op(node) not in SCATTERS:
+        return False
+    return router.top_k > 1 or attribute(node, "reduction") == "add" or fill_of(operands(node)[0]) == 0
+
+
 def sum_goes_on(value: ir.Value) -> bool:
     """Whether the value is only a part of a longer sum, which is read as a whole."""
     while is_private(value) and (reader := sole_consumer(value)) is not None:
-        if op(reader) in _SCATTERS:
+        if op(reader) in SCATTERS:
             return reader.inputs[0] is value
         if not _adds_up(reader):
             return False
@@ -74,7 +79,7 @@ def read_mixture(router: Router, result: ir.Value) -> Mixture:
         node = maker_of(summand)
         mixture.slots.layers.add(node)
         try:
-            terms = (_scattered if op(node) in _SCATTERS else _summed)(trace, mixture, node)
+            terms = (_scattered if _scatters_onto(router, node) else _summed)(trace, mixture, node)
         except Refusal as refusal:
             raise Refusal(located(refusal, summand)) from None
         for expert, term in terms.items():
@@ -100,7 +105,7 @@ def _summands(mixture: Mixture, result: ir.Value) -> Iterator[ir.Value]:
             pending += operands(node)[: 1 if op(node) in RESHAPES else None]
             continue
         yield value
-        if op(node) in _SCATTERS:
+        if _scatters_onto(mixture.slots.router, node):
             bases.add(base := operands(node)[0])
             pending.append(base)
 
@@ -109,18 +114,11 @@ def _scattered(trace: Trace, mixture: Mixture, node: ir.Node) -> dict[int, Term]
     """Each row is a slot, and must go to its own token."""
     slots, router, scatter, column = trace.slots, trace.router, RowScatter.of(node), mixture.column
     need(scatter.width == mixture.width, f"{describe(node)} does not scatter whole rows")
-    count, rows = scatter.rows(trace), {}
-    if count == slots.count:
+    if scatter.rows(trace) == slots.count:
         order = slots.place if scatter.sends(trace, slots.place, column, slots.token) else slots.flat
         rows = dict.fromkeys(range(router.experts), order)
-    for expert in () if rows else mixture.likeliest():
-        if count == slots.routed_to(expert):
-            rows = {expert: slots.place - slots.starts[expert]}
-        elif count in slots.hits and lists_expert(trace, slots.hits[count], expert):
-            rows = {expert: rank_among_hits(slots, slots.hits[count])}
-        if rows:
-            break
-    need(rows, f"the rows of {describe(node)} are not those that chose an expert")
+    else:
+        rows = dict([scatter.owner(trace, mixture.likeliest())])
     terms = {}
     for expert, row in rows.items():
         own = trace.at(expert)
@@ -151,12 +149,17 @@ def _summed(trace: Trace, mixture: Mixture, node: ir.Node) -> dict[int, Term]:
     router, value, everyone = trace.router, node.outputs[0], range(trace.router.experts)
     if op(node) in ("ReduceSum", "MatMul"):
         terms = contraction(trace, node, mixture.offset)
-        if terms.size == router.experts:
-            unchosen = (terms.term(trace.apart_from(expert, whole_token=True), expert) for expert in everyone)
+        if isinstance(terms.size, int) and terms.size % router.experts == 0:
+            # One product may sum over the experts and their hidden units at once.
+            units = terms.size // router.experts
+            unchosen = (terms.part(trace.apart_from(expert, whole_token=True), expert, units) for expert in everyone)
             if all(number_in(term) == 0 for term in unchosen):
                 mixture.is_dense = True
-                return {expert: terms.term(trace.at(expert), expert) for expert in everyone}
-            need(router.top_k in (1, terms.size), f"{describe(node)} may add up experts that were not chosen")
+                return {expert: terms.part(trace.at(expert), expert, units) for expert in everyone}
+            need(
+                units > 1 or router.top_k in (1, terms.size),
+                f"{describe(node)} may add up experts that were not chosen",
+            )
         if terms.size == router.top_k:
             return {expert: terms.term(trace.at(expert), trace.slots.slot) for expert in everyone}
     for expert in mixture.likeliest():

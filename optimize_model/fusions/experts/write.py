@@ -32,7 +32,7 @@ _Parts = tuple[tuple[Strided | None, ...], ...]
 _STACKED = Tag[dict[_Parts, ir.Value]]("stacked")  # on a weight, so that the branches of an If share one stack
 
 
-@rules.on("Add", "Sum", "Mul", "MatMul", "ReduceSum", "ScatterND", "ScatterElements", name=NAME)
+@rules.on("Add", "Sum", "Mul", "Gemm", "MatMul", "ReduceSum", "ScatterND", "ScatterElements", name=NAME)
 def fuse_experts(g: Builder, node: ir.Node) -> Replacement | None:
     """Fuses the experts that a router chooses among."""
     router, result = ROUTER.get(node), node.outputs[0]

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -150,6 +152,13 @@ def test_offline_the_real_client_serves_its_cache(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     printed, errors = start("hf://owner/name", tmp_path / "out", "--no-verify", env=offline).communicate()
     assert COMMIT in printed and files(tmp_path / "out") == {"config.json", "model.onnx"}, errors
+
+
+def test_only_the_exporters_process_imports_torch():
+    package = Path(exporting.__file__).parents[2]
+    heavy = re.compile(r"^ *(from|import) (torch|transformers|onnxscript|\S*\.pytorch)\b", re.MULTILINE)
+    importers = {path.parent.name for path in package.rglob("*.py") if heavy.search(path.read_text())}
+    assert importers == {"pytorch"}
 
 
 def test_a_missing_path_is_never_looked_up(tmp_path, hub):

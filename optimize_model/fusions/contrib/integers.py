@@ -31,7 +31,7 @@ _INTEGER_OPERATORS = ("DynamicQuantizeLinear", "QuantizeLinear", "ms.DynamicQuan
 
 def fuse_around_integers(program: Program) -> None:
     if program.has(*_INTEGER_OPERATORS):
-        rewrite(program, RuleSet(plain_norms.rules, rules))
+        rewrite(program, RuleSet(plain_norms.rules, rules) if program.target.skip_norms_are_slow else rules)
 
 
 class _IntegerProduct(NamedTuple):

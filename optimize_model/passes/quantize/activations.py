@@ -33,12 +33,13 @@ def by_batch(g: Builder, x: ir.Value) -> Integers:
 
 def by_token(g: Builder, x: ir.Value) -> Integers:
     """No row affects another. A row of zeros gets arbitrary codes, which its scale of 0 cancels."""
-    zero, rank = 0 if producer(x, "Relu") else 64 if producer(x, *GELUS) else 128, facts.known_rank(x) or 0
+    target, rank = g.program.target, facts.known_rank(x) or 0
+    is_gelu = producer(x, *GELUS) and not target.in_browser  # JSEP has no Max
+    zero = 0 if producer(x, "Relu") else 64 if is_gelu else 128
     step, zero_point = np.float32(1 / (255 - zero)), g.constant(np.uint8(zero))
     peaks = g.ReduceMax(g.Abs(x) if zero == 128 else x, [-1])
     if zero == 64:  # A GELU is seldom far below 0, and on its wide rows a second reduction is faster than Abs.
         peaks = g.Max(peaks, g.Mul(g.ReduceMin(x, [-1]), np.float32((zero - 255) / zero)))
-    target = g.program.target
     if rank < 2 or g.program.ceiling < BLOCKED_OPSET or target.standard_only or target.in_browser:
         return Integers(g.QuantizeLinear(g.Div(x, peaks), step, zero_point), peaks, zero_point, float(step))
     # With each row as one block, there is no pass for the division. The zero points need the shape of the scales.

@@ -108,7 +108,8 @@ def _joined_blocks(g: Builder, blocks: ir.Value, depth: int) -> ir.Value:
 def _channel_product(g: Builder, x: ir.Value, product: Product) -> ir.Value:
     weight, is_fused = product.weight, g.program.target.has_integer_products
     codes, by_batch = g.transpose(weight.codes, [1, 0]), weight.scheme.activations == "batch"
-    if is_fused and by_batch and not product.is_shared:
+    # In a browser the integers stay visible, for `lower.uploads`.
+    if is_fused and by_batch and not product.is_shared and not g.program.target.in_browser:
         return g.op("ms.DynamicQuantizeMatMul", x, codes, weight.scales)
     integers, scale, zero_point, factor = (activations.by_batch if by_batch else activations.by_token)(g, x)
     scales = weight.scales if factor == 1 else g.Mul(weight.scales, np.float32(factor))

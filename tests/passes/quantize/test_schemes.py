@@ -1,6 +1,7 @@
 """Each scheme through the one writer, and what the usual one promises on any input."""
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 from harness import EXPORTS, SIZES, feeds_for, model_of, optimized, rewritten, session_of
@@ -129,3 +130,20 @@ def test_blocks_on_the_web_have_no_bias_and_no_float16():
     result = optimized(model_of(text, w=(64, 32), b=(32,)), tolerance=0.2, target="web", quantize="int4")
     assert len(result.inputs("MatMulNBits")) == 3 and "int4-slow-in-webassembly" in result.codes
     assert all(weight.data_type != weight.FLOAT16 for weight in result.model.graph.initializer)
+
+
+@pytest.mark.parametrize("rows", ["B,S", "2,5"])
+@pytest.mark.parametrize("disable", [[], ["own-buffers"]])
+def test_on_the_web_the_runtime_cannot_give_two_products_one_buffer(rows, disable, tmp_path):
+    """It does so for equal inferred shapes, and JSEP then uploads the second result over the first."""
+    body = "a = MatMul(x, u) b = MatMul(x, v) y = Mul(a, b)"
+    model = model_of(f"g (float[{rows},40] x) => (float[{rows},24] y) {{ {body} }}", u=(40, 24), v=(40, 24))
+    result = rewritten(model, "web", quantize="int8", disable=disable).model
+    options, x = ort.SessionOptions(), RNG(0).standard_normal((2, 5, 40), np.float32)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    assert error(run(model, x), ort.InferenceSession(result.SerializeToString(), options).run(None, {"x": x})[0]) < 0.03
+    graph = onnx.load(tmp_path / "loaded.onnx").graph
+    first_sizes = {value.name: value.type.tensor_type.shape.dim[:1] for value in graph.value_info}
+    products = [first_sizes.get(node.output[0], []) for node in graph.node if node.op_type == "MatMulIntegerToFloat"]
+    assert [any(d.dim_param == "B" or d.dim_value == 2 for d in dims) for dims in products] == [bool(disable)] * 2

@@ -76,6 +76,8 @@ class Signature:
     inputs: tuple[Input, ...]
     """What a caller must feed, so without the inputs that have an initializer."""
     outputs: tuple[str, ...]
+    pooled_outputs: tuple[str, ...] = ()
+    """Those that are declared with no axis for tokens, as a classifier's logits are."""
     max_length: int | None = None
     """The rows of the position table."""
     image_size: int | None = None
@@ -164,6 +166,7 @@ def read_signature(model: ir.Model) -> Signature:
         kind=_kind(inputs, outputs, whole, causal),
         inputs=tuple(inputs),
         outputs=outputs,
+        pooled_outputs=tuple(str(v.name) for v in model.graph.outputs if v.shape is not None and len(v.shape) < 3),
         # Distances, unlike positions, are clipped before their lookup, so their tables bound nothing.
         max_length=usage.table_rows(positions + usage.counters(), clipped=False),
         image_size=grid and grid * patch,

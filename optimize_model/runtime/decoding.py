@@ -48,7 +48,8 @@ class LoadedGraph:
 
 
 def logits_of(signature: Signature) -> str | None:
-    others = [name for name in signature.outputs if name not in signature.cache_outputs]
+    """The output that predicts each next token."""
+    others = [name for name in signature.outputs if name not in (*signature.cache_outputs, *signature.pooled_outputs)]
     if "logits" in others:
         return "logits"
     return others[0] if len(others) == 1 and has_cache(signature) and "hidden" not in others[0] else None

@@ -105,7 +105,7 @@ class LoadedExport:
         token, head = image_token(export.settings), export.part(Duty.HEAD)
         assert token is not None
         reader = self.graph(export.part(Duty.BACKBONE) or route.first)
-        first = EmbeddedDecoder.of(self._embedding, reader, head and self.graph(head), (token, features))
+        first = EmbeddedDecoder.of(self._embedding, reader, self.graph(head) if head else None, (token, features))
         takes_ids = step.signature.with_role(Role.IDS)
         return Decoding(first, step if takes_ids else EmbeddedDecoder.of(self._embedding, step), capacity=capacity)
 

@@ -84,11 +84,12 @@ def use_of(export: Export) -> Use:
     decoders = tuple(dict.fromkeys(part for route in routes for part in route))
     if routes and all(_can_drive(part.signature) for part in decoders):
         first, start = routes[0].first, _start(export.settings)
-        if first.signature.kind is Kind.ENCODER_DECODER and start:
-            return Use(first, decoders, True, start)
-        if not reads_an_encoder(first.signature) and first.signature.kind is not Kind.ENCODER_DECODER:
-            return Use(first, decoders, True)
-        if encoder and start and all(_follows(route.first.signature, encoder.signature) for route in routes):
+        if not reads_an_encoder(first.signature):
+            if first.signature.kind is not Kind.ENCODER_DECODER:
+                return Use(first, decoders, True)
+            if start:
+                return Use(first, decoders, True, start)
+        elif encoder and start and all(_follows(route.first.signature, encoder.signature) for route in routes):
             return Use(encoder, (encoder, *decoders), True, start)
     return single_run(encoder if encoder in export.parts and encoder else export.parts[0])
 

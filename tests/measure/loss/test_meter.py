@@ -5,11 +5,14 @@ import json
 import data_files
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from data_files import WORDS, archives, export, noisy, sentences, text_file, with_words
+from decoder_graphs import decoder
 from harness import EXPORTS, model_of, session_of
 
 from optimize_model import FusionOptions, InputError, optimize
+from optimize_model.deliver.genai import assembly
 from optimize_model.measure.loss import Meter
 from optimize_model.measure.sameness.result import Mismatch
 from optimize_model.models.export import Duty, Export, exports_among
@@ -170,3 +173,21 @@ def test_one_archive_is_split_by_rows_and_a_wrong_one_is_named(tmp_path):
     assert [len(meter.splits.unwritten(split)) for split in SPLITS] == [5, 1, 2]
     with pytest.raises(InputError, match=r"0\.npz: has no array for the input 'x'"):
         assert metered(model, archives(tmp_path / "bad", [{"z": x}]))[0].obstacle
+
+
+def test_a_decoder_that_classifies_is_judged_by_its_labels(tmp_path):
+    model = decoder(rest="pooled = ReduceMean<keepdims=0>(mixed, [1]); y = MatMul(pooled, W32x3)")
+    onnx.save(model, path := export(tmp_path, LLAMA))
+    assert metered(path, sentences(8))[0].loss({}).accuracy.figures == {"labels_kept": 1}
+
+
+def test_a_first_step_with_decoder_input_ids_still_takes_its_encoders_states(tmp_path):
+    """As transformers' exporter names them, although a whole encoder-decoder does so too."""
+    folder = data_files.translator(tmp_path)
+    merged = onnx.load(folder / "decoder_model_merged.onnx")
+    assembly._take_branch(model := ir.from_proto(merged), with_past=False)
+    next(value for value in model.graph.inputs if value.name == "input_ids").name = "decoder_input_ids"
+    (folder / "decoder_model_merged.onnx").unlink()
+    ir.save(model, folder / "decoder_model.onnx")
+    (found,) = exports_among(sorted(folder.glob("*.onnx")))
+    assert Meter(found, sentences(8)).loss({}).accuracy.others[0].figures["same_replies"] == 1

@@ -21,7 +21,7 @@ def test_a_step_that_counts_gets_the_time_left(monkeypatch):
 
 
 def test_a_log_hears_of_a_step_that_says_nothing(monkeypatch, capsys):
-    monkeypatch.setattr("optimize_model.cli.display._LOG_SECONDS", 0.01)
+    monkeypatch.setattr("optimize_model.cli.terminal._LOG_SECONDS", 0.01)
     with Display().progress() as show:
         show("verifying")
         deadline = time.monotonic() + 60

@@ -25,9 +25,9 @@ _FIGURES = {
 }
 
 
-def accuracy_lines(accuracy: dict[str, Any], title: str) -> Iterator[tuple[str, str]]:
+def accuracy_lines(accuracy: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Each with its label."""
-    yield title, _figures(accuracy)
+    yield "accuracy", _figures(accuracy)
     for other in accuracy["others"]:
         yield f"  {other['output']}", _figures(other)
     source = "your data" if accuracy["origin"] == "data" else f"{accuracy['data']}; --data measures on yours"

@@ -117,7 +117,7 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 @click.option("--no-verify", "verify", flag_value=False, default=True, help="Do not compare the result with INPUT.")
 @click.option("--sample-inputs", metavar="FILE.npz", type=path, help="Also compare on your own inputs.")
 @_switch("--strict", help="Fail if a rewrite changes the results or crashes, in place of skipping it.")
-@_switch("--require-fused", help="Fail unless every attention block is fused.")
+@_switch("--require-fused", help="Fail unless all attention, experts and recurrences are fused.")
 @_switch("--benchmark", help="Time the model before and after, and show where the time goes.")
 @_switch("--tune", help="Time competing forms on this machine, and keep the faster ones.")
 @click.option("--threads", metavar="N", type=click.IntRange(1), help="Threads to time on; all cores by default.")
@@ -133,7 +133,7 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 @click.option("--report", metavar="FILE.json", type=path, help="Write the report as JSON too.")
 @click.option("-j", "--jobs", metavar="N", type=click.IntRange(1), default=1, help="Exports of a folder to do at once.")
 @_switch("-q", "--quiet", help="Print only errors and warnings.")
-@_switch("-v", "--verbose", help="Also print all operators, and how often each rule fired.")
+@_switch("-v", "--verbose", help="Also print each graph of a folder, every note and operator, and the rules.")
 @click.version_option(__version__, message="optimize-model %(version)s")
 @click.help_option("-h", "--help")
 @drop_in.options

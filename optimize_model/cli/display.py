@@ -1,112 +1,46 @@
-"""What people see. The report goes to standard output; progress, warnings and errors go to standard error."""
+"""The report as people see it: what was fused, what it gained, what it cost, and what to do next."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-import threading
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.filesize import decimal
-from rich.status import Status
 from rich.table import Column, Table
-from rich.text import Text
 
 from ..deliver.report import Entry, Origin
 from ..measure.sameness.result import NOT_MEASURED
 from .accuracy import accuracy_lines
+from .summing import summed
+from .terminal import Terminal
 
 _BLOCKS_SHOWN = 8
 _OPERATORS_SHOWN = 6
-_LAYERS_SHOWN = 3
-_LOG_SECONDS = 15
+# How it was done, which matters less than what it gained and cost. -v and the JSON report have these.
+_DETAILS = {
+    "kv-buffer-shared", "kv-cache-int8", "logits-already-last", "opset-raised", "padding-skipped",
+    "quantized", "shared-weights", "tuning-trial", "unread-columns", "unread-rows", "weights-spared",
+}  # fmt: skip
 
 
-class _Console(Console):
-    """A report that cannot be shown, as with `| head`, neither stops the work nor changes the exit status."""
-
-    def print(self, *objects: Any, **settings: Any) -> None:
-        try:
-            super().print(*objects, **settings)
-        except OSError:
-            self.on_broken_pipe()
-
-    def on_broken_pipe(self) -> None:
-        with contextlib.suppress(SystemExit):
-            super().on_broken_pipe()
-
-
-class Display:
-    def __init__(self, *, quiet: bool = False, verbose: bool = False, out: Console | None = None) -> None:
-        self._verbose, self._quiet = verbose, quiet
-        self._out = out or _Console(quiet=quiet)
-        self._err = Console(stderr=True)
-        self._spinner: Status | None = None
-
-    @contextlib.contextmanager
-    def progress(self) -> Iterator[Callable[[str], object]]:
-        """On a terminal, a spinner with the title of the current step. In a log, that title every few seconds."""
-        if self._quiet:
-            yield lambda title: None
-        elif self._err.is_interactive:
-            with self._err.status("") as spinner:
-                self._spinner = spinner
-                yield lambda title: spinner.update(self._text(title))
-        else:
-            current, ended = {"title": "starting"}, threading.Event()
-
-            def log() -> None:  # in a thread, since one run of a model may take minutes
-                while not ended.wait(_LOG_SECONDS):
-                    self._line("progress", current["title"], "dim", self._err)
-
-            threading.Thread(target=log, daemon=True).start()
-            try:
-                yield lambda title: current.update(title=title)
-            finally:
-                ended.set()
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """The spinner makes way for a report."""
-        if self._spinner:
-            self._spinner.stop()
-        yield
-        if self._spinner:
-            self._spinner.start()
-
-    def warning(self, message: str) -> None:
-        self._line("warning", message, "yellow", self._err)
-
-    def advice(self, message: str) -> None:
-        self._line("next", message, "bold")
-
-    def error(self, message: str) -> None:
-        self._line("error", message, "bold red", self._err)
-
+class Display(Terminal):
     def models(self, entries: list[Entry], *, one_of_many: bool = False) -> None:
         """The models of one deliverable, which share their error."""
-        is_named = one_of_many or len(entries) > 1
-        for entry in entries:
-            if result := entry["result"]:
-                self._model(entry, result, f"{entry['input']}: " if is_named else "", len(entries) == 1)
-                if is_named:
-                    self._out.print()
-        measured = [entry["result"]["accuracy"] for entry in entries if entry["result"] and entry["result"]["accuracy"]]
-        if len(entries) > 1:
-            for accuracy in {accuracy["loss"]: accuracy for accuracy in measured}.values():
-                self.accuracy(accuracy, "accuracy of the whole job")
+        described = [entry for entry in entries if entry["result"]]
+        for entry in described if self._verbose or len(described) < 2 else [summed(described)]:
+            self._model(entry, entry["result"], f"{entry['input']}: " if one_of_many else "")
+            if one_of_many or (self._verbose and described[1:]):
+                self._out.print()
         if error := entries[-1]["error"]:
             is_clear = not one_of_many or any(entry["input"] in error for entry in entries)
             self.error(error if is_clear else f"{', '.join(entry['input'] for entry in entries)}: {error}")
 
-    def _model(self, entry: Entry, result: dict[str, Any], subject: str, is_alone: bool) -> None:
+    def _model(self, entry: Entry, result: dict[str, Any], subject: str) -> None:
         title = f"{entry['input']} ({result['model_type']}, for {result['target']})"
         self._out.print(self._text(title, "bold"), soft_wrap=True)
         self._out.print(self._table(result["before"], result["after"]))
-        self._findings(result, is_alone)
+        self._findings(result)
         if not entry["error"]:
             outcome = ("written", entry["output"]) if entry["written"] else ("dry run", "nothing written")
             self._line(outcome[0], f"{outcome[1]} in {result['seconds']:.1f} s", "bold")
@@ -162,7 +96,7 @@ class Display:
         table.add_row("Size", decimal(before["size"]), decimal(after["size"]))
         return table
 
-    def _findings(self, result: dict[str, Any], is_alone: bool) -> None:
+    def _findings(self, result: dict[str, Any]) -> None:
         if self._verbose:
             self._line("rules", ", ".join(f"{name} {count}" for name, count in result["rules"].items()) or "none fired")
         blocks = {"attention": result["attention"]} | result["blocks"]
@@ -176,13 +110,13 @@ class Display:
         )
         for flag, change in result["changes"].items():
             self._line(flag, change, "magenta")
-        for note in result["notes"]:
-            self._line("note", note)
+        for note in result["coded_notes"]:
+            if note["level"] == "note" and (self._verbose or note["code"] not in _DETAILS):
+                self._line("note", note["text"])
         self._verification(result["verification"], "--quantize" in result["changes"])
         if accuracy := result["accuracy"]:
-            if is_alone:
-                self.accuracy(accuracy)
-            for layer in accuracy["costliest_layers"][: None if self._verbose else _LAYERS_SHOWN]:
+            self.accuracy(accuracy)
+            for layer in accuracy["costliest_layers"] if self._verbose else ():
                 self._line("  costliest", f"about {layer['share']:.0%} of the loss: {layer['node']}, {layer['form']}")
         if search := result["search"]:
             self._search(search)
@@ -198,8 +132,8 @@ class Display:
         if len(left) > len(shown):
             self._line("  left", f"{len(left) - len(shown)} more, which -v lists", "yellow")
 
-    def accuracy(self, accuracy: dict[str, Any], title: str = "accuracy") -> None:
-        for label, line in accuracy_lines(accuracy, title):
+    def accuracy(self, accuracy: dict[str, Any]) -> None:
+        for label, line in accuracy_lines(accuracy):
             self._line(label, line)
 
     def _search(self, search: dict[str, Any]) -> None:
@@ -247,15 +181,6 @@ class Display:
             self._line("unverified", check["reason"], "yellow")
         elif check["reason"].startswith(NOT_MEASURED):
             self._line(NOT_MEASURED, check["reason"].removeprefix(f"{NOT_MEASURED}: "), "yellow")
-
-    def _line(self, label: str, message: str, style: str = "cyan", console: Console | None = None) -> None:
-        (console or self._out).print(Text.assemble((f"{label}:", style), " ", self._text(message)), soft_wrap=True)
-
-    def _text(self, words: str, style: str = "") -> Text:
-        """Names come from files: neither markup nor control characters in them may act on the terminal."""
-        visible = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in words)
-        encoding = self._out.encoding
-        return Text(visible.encode(encoding, "backslashreplace").decode(encoding), style)
 
 
 def _milliseconds(value: float) -> str:

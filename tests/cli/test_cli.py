@@ -5,6 +5,7 @@ import sys
 import onnx
 import pytest
 from command import call, refusal, reported, small, start, unfusable
+from data_files import translator
 from harness import BERT, EXPORTS
 from storage_models import listing, save
 
@@ -151,3 +152,10 @@ def test_the_bytes_depend_on_neither_the_process_nor_the_terminal(tmp_path):
     assert r"\xe91.onnx" in first.communicate()[0] and second.stderr.read() == ""
     assert first.wait() == second.wait() == 0
     assert (tmp_path / "é1.onnx").read_bytes() == (tmp_path / "é2.onnx").read_bytes()
+
+
+def test_the_graphs_of_a_job_share_one_screen(tmp_path):
+    folder = translator(tmp_path / "export")
+    shown = call(folder, tmp_path / "out").stdout
+    assert len(shown.splitlines()) <= 24 and "attention: 10 of 10 fused" in shown and shown.count("verified:") == 1
+    assert call(folder, "--dry-run", "--no-verify", "-v").stdout.count("attention:") == 2

@@ -24,6 +24,9 @@ PASS = 15  # An elementwise operator takes as long for each element as this many
 _TOKEN_PASSES, _ROTATION_PASSES = 2, 2.5
 # A single row waits for the weights, so there blocks of 8 bits cost little time.
 _ONE_ROW_TIMES: dict[int | None, float] = {None: 0.33, 128: 0.33, 64: 0.34, 32: 0.39, 16: 0.5}
+# An error that all tokens share does not average out in attention and pooling, and counts this many times. Coarse steps
+# make one after a GELU, whose many small values all round to 0.
+_SHARED_ERROR = 64
 _SAMPLED_CHANNELS = 128
 # How far an input's size is its peak and not its RMS, and how much of that size moves into the weight.
 _STRENGTHS = ((0.0, 0.5), (0.0, 0.35), (0.0, 0.75), (0.5, 0.6), (1.0, 0.5), (1.0, 0.75))
@@ -57,8 +60,8 @@ class Estimator:
         self._times = _ONE_ROW_TIMES if rows == "one" else {}
         self._statistics = statistics = layer.statistics
         self._columns = {weight: sampled_columns(weight) for weight in layer.weights}
-        self._squares = {weight: np.square(columns).sum(axis=1) for weight, columns in self._columns.items()}
-        self.sizes, self.moments = np.sqrt(sum(self._squares.values())), statistics.moments()
+        squares = sum(np.square(columns).sum(axis=1) for columns in self._columns.values())
+        self.sizes, self.moments = np.sqrt(squares), statistics.moments()
         self._rows, self._smoothings = statistics.typical_rows(), list(self._all_smoothings())
         compensation, _ = self.moments.compensation(self.sizes, self._smoothings[0])
         # Of each input's energy, what later inputs cannot take over.
@@ -107,12 +110,11 @@ class Estimator:
         depth, rotation = len(self.sizes), scheme.rotation
         factors = smoothing.factors if smoothing else np.ones(depth, np.float32)
         centre = smoothing.centre if smoothing else None
-        variances = rounding_variances(rotated(self._columns[weight].T / factors, rotation).T, scheme)
+        variances = rounding_variances(columns := rotated(self._columns[weight].T / factors, rotation).T, scheme)
         energy = np.minimum(self._remaining, self._statistics.energy(centre))
         errors: dict[Kind, float] = {"weights": float(variances @ spread(energy * np.square(factors), rotation))}
         if self._rounds_activations and scheme.activations != "float":
-            gains = spread(self._squares[weight] / np.square(factors), rotation)
-            errors["activations"] = float(np.sum(self._activation_variances(scheme, factors, centre) * gains))
+            errors["activations"] = self._activation_error(scheme, factors, centre, columns)
         channels = weight.size // depth
         if weight.lookups:
             errors["lookups"] = float(variances @ spread(np.square(factors), rotation) / channels)
@@ -122,15 +124,22 @@ class Estimator:
         time = self._times.get(scheme.block, scheme.time) if scheme.bits == 8 and scheme.time < 1 else scheme.time
         return Choice(scheme, time + PASS * passes / weight.size, errors, smoothing)
 
-    def _activation_variances(self, scheme: Scheme, factors: np.ndarray, centre: np.ndarray | None) -> np.ndarray:
+    def _activation_error(
+        self, scheme: Scheme, factors: np.ndarray, centre: np.ndarray | None, columns: np.ndarray
+    ) -> float:
         """One range for a batch is judged by the worst batch: one with the extremes of all samples, and padding."""
         shift, statistics = 0 if centre is None else centre, self._statistics
+        blocks = in_blocks(rotated((self._rows - shift) * factors, scheme.rotation).T, scheme.block)
         if scheme.activations == "batch":
             least, most = ((bound - shift) * factors for bound in (statistics.least, statistics.most))
-            return np.square((most.max(initial=0) - least.min(initial=0)) / 255) / 12
-        rows = rotated((self._rows - shift) * factors, scheme.rotation)
-        peaks = np.abs(in_blocks(rows.T, scheme.block)).max(axis=1)
-        return np.square(peaks / 127).mean(axis=1).repeat(scheme.block or len(factors))[: len(factors)] / 12
+            step = np.full((1, 1, 1), (most.max(initial=0) - least.min(initial=0)) / 255 + 1e-30, np.float32)
+        else:
+            step = np.abs(blocks).max(axis=1, keepdims=True) / 127 + np.float32(1e-30)
+        variances = np.square(step).mean(axis=(1, 2)).repeat(blocks.shape[1])[: len(columns)] / 12
+        independent = variances @ np.einsum("ij,ij->i", columns, columns)
+        offsets = (np.rint(blocks / step) * step - blocks).mean(axis=2).ravel()[: len(columns)]
+        shared = np.square(offsets @ columns).sum() - independent / len(self._rows)  # less what chance gives
+        return float(independent + _SHARED_ERROR * max(shared, 0))
 
 
 def table_choices(weight: Weight, schemes: list[Scheme]) -> list[Choice]:
@@ -141,11 +150,17 @@ def table_choices(weight: Weight, schemes: list[Scheme]) -> list[Choice]:
 
 
 def sampled_columns(weight: Weight) -> np.ndarray:
-    """(depth, some channels), scaled so that sums of squares are those of all channels."""
+    """(depth, some channels), scaled so that sums of squares are those of all channels.
+
+    They are picked in proportion to their energy, since a few loud channels may hold most of it.
+    """
     parts = []
-    for matrix in weight.matrices:
-        picked = np.random.default_rng(0).permutation(matrix.channels)[:_SAMPLED_CHANNELS]
-        parts.append(matrix.read(np.sort(picked)) * np.float32(np.sqrt(matrix.channels / len(picked))))
+    for matrix, squares in weight.squares.items():
+        shares = np.cumsum(squares + 1e-30, dtype=np.float64)
+        places = (np.arange(_SAMPLED_CHANNELS) + 0.5) * (share := shares[-1] / _SAMPLED_CHANNELS)
+        picked, counts = np.unique(np.searchsorted(shares, places), return_counts=True)
+        scales = np.sqrt(counts * share / (squares[picked] + 1e-30)).astype(np.float32)
+        parts.append(matrix.read(picked) * scales[:, None])
     return np.ascontiguousarray(np.concatenate(parts).T)
 
 

@@ -87,7 +87,7 @@ class Observer:
                 complete[1]()
         weights = [weight for layer in self._layers for weight in layer.weights]
         for weight in weights:
-            if not weight.products:
+            if not weight.products and weight.is_finite:
                 weight.choices = table_choices(weight, table_schemes(self._program, self._bits))
         self._estimate_convolutions(maps)
         return [weight for weight in (*weights, *self._convolutions, *self.rounder.experts) if weight.choices]

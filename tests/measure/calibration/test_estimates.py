@@ -59,6 +59,27 @@ def test_a_products_errors_cancel_on_unseen_inputs(tmp_path, monkeypatch, name):
     assert loss(model, recipes, unseen) < 0.5 * loss(model, plain, unseen)
 
 
+def test_a_few_loud_channels_among_many_are_not_missed(tmp_path, monkeypatch):
+    weight = np.random.default_rng(0).normal(size=(DEPTH, 2000)).astype(np.float32)
+    weight[:, [3, 1234]] *= 100
+    *seen, unseen = ({"x": correlated(512, DEPTH, seed)[None]} for seed in range(1, 4))
+    _, recipes, estimate = most_accurate(
+        monkeypatch, tmp_path, model := model_of(PRODUCT, w=weight), seen, "int8-token"
+    )
+    assert 0.65 < loss(model, recipes, unseen) / estimate < 1.3
+
+
+def test_small_values_that_all_round_to_zero_count_for_more_than_their_size(tmp_path):
+    """As after a GELU: each row has one spike, and the rest lies within half a step of 0, on one side or on both."""
+    errors = []
+    for low in (0, -0.1):
+        rows = np.random.default_rng(0).uniform(low, 0.1, (1, 512, DEPTH)).astype(np.float32)
+        rows[0, np.arange(512), np.arange(512) % DEPTH] = 30
+        (weight,) = weights_of(calibration_of(model_of(PRODUCT, w=(DEPTH, 96)), [{"x": rows}], tmp_path)).values()
+        errors += [c.errors["activations"] for c in weight.choices if c.scheme.name == "int8-token" and not c.smoothing]
+    assert errors[0] > 10 * errors[1]
+
+
 def test_a_rotation_is_known_to_tame_spikes_that_no_smoothing_can(tmp_path, monkeypatch):
     model, estimates = model_of(PRODUCT, w=(DEPTH, 96)), []
     *seen, unseen = (
@@ -87,7 +108,9 @@ def test_a_convolution_loses_what_was_estimated_and_its_errors_cancel(tmp_path, 
     text = f"g (float[B,{DEPTH},H,W] x) => (float[B,96,H,W] y) {{ y = Conv(x, w) }}"
     model = model_of(text, w=(96, DEPTH, 1, 1))
     *seen, unseen = ({"x": (correlated(576, DEPTH, seed) * LOUD).T.reshape(1, -1, 24, 24)} for seed in range(1, 4))
-    matrix, recipes, estimate = most_accurate(monkeypatch, tmp_path, model, seen, "int8-static")
+    matrix, recipes, estimate = most_accurate(
+        monkeypatch, tmp_path, model, seen, "int8-batch"
+    )  # only products read the name
     assert 0.65 < loss(model, recipes, unseen) / estimate < 1.3
     (recipe,) = recipes.values()
     (codes, scales, _), (before, _) = recipe.codes(), recipe.ranges

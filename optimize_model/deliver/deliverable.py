@@ -122,8 +122,11 @@ def _first_candidate(
         builds[0].original.notes.append(Note("data-read", f"read {meter.describe()}"))
     if request.max_loss is not None and not request.fastest and not meter.has("held-out"):
         raise OptionError(f"--max-loss cannot be measured: {meter.obstacle or '--data holds one sample; give more'}")
-    is_fitted = not request.replays and (request.data is not None or request.max_loss is not None)
-    return first.calibrated() if is_fitted else first
+    if request.replays:
+        return first
+    # Rounded to nearest, 4 bits lose several times as much as calibrated on the model's own text.
+    is_coarse = builds[-1].config.quantize == "int4" and not meter.obstacle and meter.splits.use.writes
+    return first.calibrated() if request.data is not None or request.max_loss is not None or is_coarse else first
 
 
 def _judge(best: Candidate, outcomes: Mapping[Part, Outcome], results: dict[Build, Result]) -> None:

@@ -150,8 +150,7 @@ class Actions:
         elif self.scheme.bits == 4 and self.recipes is None:
             program.note(
                 "int4-uncalibrated",
-                "int4 without --data rounds to nearest and is not measured; "
-                "calibrating on a sample of your text can halve the KL divergence",
+                "int4 is rounded to nearest; with a tokenizer.json or --data it is calibrated, and loses far less",
             )
         # A step has one row, but the encoder's states have many, and for those blocks are slow.
         is_usual = self.rows == "one" and self.scheme == self.ladder.usual and program.target.is_tuned_for_cpu

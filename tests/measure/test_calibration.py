@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
-from data_files import archives, export, text_file
-from harness import SIZES, all_nodes, feeds_for, model_of, rewritten, session_of
+from data_files import archives, export, text_file, with_words
+from harness import SIZES, all_nodes, codes, feeds_for, model_of, rewritten, session_of
 
 from optimize_model import FusionOptions, optimize
 from optimize_model.measure.calibration import observer
@@ -121,14 +121,22 @@ def test_per_token_ranges_spare_the_rows_beside_a_huge_one(tmp_path, monkeypatch
 def test_calibration_reaches_every_weight_of_an_export(tmp_path, name, arguments):
     export(tmp_path, "bart-optimum-sdpa-op18-encoder", "encoder_model.onnx")
     result = calibrated(export(tmp_path, name, decoder_start_token_id=2), text_file(tmp_path, 8), **arguments)
-    assert any(note.startswith("quantized weights") for note in result.notes)
-    assert not any("did not reach" in note for note in result.notes)
+    assert "quantized" in codes(result) and "weights-uncalibrated" not in codes(result)
     assert result.accuracy.loss < (0.1 if arguments.get("quantize") == "int4" else 0.01)
 
 
 def test_a_decoder_for_the_web_gets_no_product_that_is_slower_there_than_floats(tmp_path):
     found = operators(calibrated(export(tmp_path, LLAMA), text_file(tmp_path, 8), target="web"))
     assert found["MatMul"] and not any("MatMul" in name for name in found.keys() - {"MatMul"})
+
+
+def test_int4_without_data_calibrates_on_the_models_own_text_and_replays(tmp_path):
+    with_words((model := export(tmp_path / "export", LLAMA)).parent)
+    report, first, again = (tmp_path / name for name in ("report.json", "first.onnx", "again.onnx"))
+    result = optimize(model, first, options=FusionOptions(quantize="int4"), report=report, verify=False)
+    assert result.config.calibrated and "int4-uncalibrated" not in codes(result)
+    optimize(model, again, config=report, verify=False)
+    assert again.read_bytes() == first.read_bytes()
 
 
 def test_a_model_that_draws_noise_calibrates_to_the_same_bytes(tmp_path):
@@ -145,7 +153,7 @@ def test_a_weight_in_a_branch_on_the_data_is_rounded_without_it(tmp_path):
         else_branch = b () => (float[B,S,40] r) { r = Neg(p) }>"""
     model = model_of(f"g (float[B,S,40] x) => (float[B,S,40] y) {{ {body} }}", u=(40, 40), v=(40, 40))
     result = calibrated(model, random_data(model, tmp_path))
-    assert any("did not reach 1 weights" in note for note in result.notes) and error(model, result.model) < 0.04
+    assert "weights-uncalibrated" in codes(result) and error(model, result.model) < 0.04
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda", "onnx", "web"])
@@ -156,12 +164,12 @@ def test_int4_without_data_keeps_the_output_layer_at_8_bits(target):
     result = rewritten(model, target, quantize="int4")
     output_layer = "for storage only" if target == "web" else "in blocks of 32"
     assert f"quantized weights: 1 int8 {output_layer}, 1 int4 in blocks of 32" in result.notes
-    assert any("--data" in note for note in result.notes) and 0.02 < error(model, result.model) < 0.15
+    assert "int4-uncalibrated" in result.codes and 0.02 < error(model, result.model) < 0.15
 
 
 def test_int4_gives_an_encoder_int8_and_says_so():
     result = rewritten(loud_layer(), quantize="int4")
-    assert result.ops["MatMulIntegerToFloat"] and any("int4 is for decoders" in note for note in result.notes)
+    assert result.ops["MatMulIntegerToFloat"] and "int4-for-decoders" in result.codes
 
 
 def network(body, **weights):

@@ -99,7 +99,9 @@ class Observer:
             # Smoothing could take activations out of float16's range.
             in_integers = dtype == F32 and not self._program.target.on_gpu
             offered = partial(offered_schemes, self._program, dtype, self._bits, self._rows)
-            estimator = Estimator(layer, self._passes[layer], self._rows, rounds_activations=in_integers)
+            # A step has one row, but the encoder's states have many.
+            rows: Rows = "many" if all(x.is_graph_input() for x in layer.inputs) else self._rows
+            estimator = Estimator(layer, self._passes[layer], rows, rounds_activations=in_integers)
             estimator.choices(offered, may_smooth=in_integers)
             self.rounder.keep(layer.weights, estimator.moments, estimator.sizes)
         layer.statistics.forget()

@@ -26,10 +26,6 @@ from generation_contenders import BUILDER, LLAMA_CPP, OPENVINO, OURS, Contender,
 from generation_speculation import speculates, speculation_table
 from workloads import accepted, first_pass, on_cpu
 
-from optimize_model.inputs.data.examples import Example
-from optimize_model.inputs.data.tokenizer import Tokenizer
-from optimize_model.models.settings import Settings
-
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 PROMPT, DEPTHS, STEPS = 256, (512, 4000), 8
 CHUNK, TOKENS = 512, 4256
@@ -55,11 +51,13 @@ class Row:
     megabytes: float
 
 
-def read_tokens(export: Path, text: str) -> Tokens:
-    ids, _ = Tokenizer(Settings((export,)), TOKENS).encode(Example("evaluation.txt", "text", text[: 20 * TOKENS]))
-    if ids.size < TOKENS:
+def read_tokens(genai_folder: Path, text: str) -> Tokens:
+    import onnxruntime_genai as og
+
+    tokens = og.Tokenizer(str(genai_folder)).encode(text[: 20 * TOKENS])
+    if len(tokens) < TOKENS:
         sys.exit(f"error: evaluation.txt has fewer than {TOKENS} tokens")
-    return tuple(ids[0].tolist())
+    return tuple(tokens[:TOKENS].tolist())
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -188,7 +186,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not chosen:
         sys.exit(f"error: no contender matches {args.only!r}; they are: {'; '.join(c.name for c in everyone)}")
     home, passage = args.folder / "generation" / args.model, (args.data / "evaluation.txt").read_text(encoding="utf-8")
-    tokens = read_tokens(args.original.parent, passage)
+    tokens = read_tokens(next(c for c in (*chosen, *everyone) if c.tool in (OURS, BUILDER)).made(home), passage)
     short = tuple(tokens[start : start + CHUNK] for start in range(0, CHUNK * args.texts, CHUNK))
     folders, measured = {contender: contender.made(home) for contender in chosen}, {}
     for contender, folder in folders.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -41,11 +42,14 @@ class Repository:
         """The cache's folder for this revision. It may hold other files too, from earlier downloads."""
         try:
             from huggingface_hub import snapshot_download
-            from huggingface_hub.utils import disable_progress_bars
+            from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
         except ImportError:
             raise InputError("hf:// needs huggingface_hub; install optimize-model[hub]") from None
         try:
-            with disable_progress_bars():
+            with contextlib.ExitStack() as bars:
+                if not are_progress_bars_disabled():
+                    disable_progress_bars()  # no context manager in the versions that Optimum allows
+                    bars.callback(enable_progress_bars)
                 folder = snapshot_download(
                     self.name,
                     revision=self.revision,

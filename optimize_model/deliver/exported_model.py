@@ -40,6 +40,7 @@ class ListedGraphs(Deliverable):
         for build in builds[1:]:
             with stage(load_model(build.path), places[build], external_data=_DATA, borrowed=lent) as staged:
                 staged.commit()
+            results[build].after = replace(results[build].after, size=staged.size)
             if shared := set(side_files(places[build])) & set(side_files(places[builds[0]])):
                 text = (
                     f"it reads the weights that it shares from {shared.pop().name!r}, so move the two graphs together"

@@ -32,12 +32,16 @@ class Command(drop_in.PrefixCommand):
         return super().invoke(ctx) if ctx.command is self else ctx.command.invoke(ctx)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {}
-        title = ""
-        for parameter in self.get_params(ctx):
-            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
-                title = _GROUPS.get(parameter.opts[0], title)
-                groups.setdefault(title, []).append(record)
-        for title, records in groups.items():
+        for title, options in grouped_options(self, ctx).items():
             with formatter.section(title):
-                formatter.write_dl(records)
+                formatter.write_dl([record for option in options if (record := option.get_help_record(ctx))])
+
+
+def grouped_options(command: click.Command, context: click.Context) -> dict[str, list[click.Option]]:
+    groups: dict[str, list[click.Option]] = {}
+    title = ""
+    for parameter in command.get_params(context):
+        if isinstance(parameter, click.Option) and not parameter.hidden:
+            title = _GROUPS.get(parameter.opts[0], title)
+            groups.setdefault(title, []).append(parameter)
+    return groups

@@ -214,7 +214,8 @@ def _disable_everything(program: Program) -> None:
     program.disabled |= frozenset(optional_names())
 
 
-def _table() -> list[Pass]:
+def cpu_table() -> list[Pass]:
+    """With the default options. Every table has the same rows."""
     return passes(CPU, Actions(Config(), Signature(Kind.OTHER, (), ())))
 
 
@@ -232,7 +233,7 @@ def _names(stages: Iterable[Pass]) -> dict[str, str]:
 
 def optional_names() -> dict[str, str]:
     """Every rule and pass that `--disable` accepts, with its line for `--list-passes`."""
-    named = {EVERYTHING: "Every other name, so that the nodes stay as they are."} | _names(_table())
+    named = {EVERYTHING: "Every other name, so that the nodes stay as they are."} | _names(cpu_table())
     return named | {name: f"{named[name]} Without --enable it is off {where}." for name, where in OPT_IN.items()}
 
 
@@ -242,4 +243,4 @@ def up_to_quantizing(table: Iterable[Pass]) -> list[Pass]:
 
 def names_after_quantizing() -> set[str]:
     """Those that change nothing that calibration sees. Lowering reads `pack-projections` too."""
-    return _names(_table()).keys() - _names(up_to_quantizing(_table())).keys() - {"pack-projections"}
+    return _names(cpu_table()).keys() - _names(up_to_quantizing(cpu_table())).keys() - {"pack-projections"}

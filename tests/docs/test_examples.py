@@ -23,6 +23,8 @@ import tomllib
 from pathlib import Path
 
 import click
+import numpy as np
+import onnxruntime
 import pytest
 from command import COMMAND, call
 from harness import EXPORTS
@@ -37,10 +39,8 @@ STAND_INS = {
     "examples/bert-tiny.onnx": BERT,
     "model.onnx": BERT,
     "export/model.onnx": BERT,
-    "exports/bert/model.onnx": BERT,
-    "decoder.onnx": EXPORTS / "gpt2-optimum-eager-op14.onnx",
 }
-IMPORTABLE = {"optimize_model", "numpy", "onnx", "onnx_ir", "onnxruntime", "rule_cases", *sys.stdlib_module_names}
+IMPORTABLE = {"optimize_model", "numpy", "onnx", "onnx_ir", "onnxruntime", *sys.stdlib_module_names}
 WRITTEN = ("output", "their_output", "report")
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 
@@ -144,6 +144,20 @@ def test_the_examples_work(page, reader):
     text = page.read_text(encoding="utf-8")
     assert sum("```" in line for line in text.splitlines()) == 2 * len(re.findall(r"(?ms)^ *```\w*\n.*?^ *```$", text))
     reader.follow(text)
+
+
+def test_the_example_with_a_shared_cache_writes_the_originals_tokens(tmp_path):
+    source, shared = EXPORTS / "gpt2-optimum-eager-op14.onnx", tmp_path / "shared.onnx"
+    assert call("--genai", "--no-verify", source, shared).exit_code == 0
+    command = [sys.executable, ROOT / "examples/shared_cache.py", shared]
+    text = ast.literal_eval(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    session, ids = onnxruntime.InferenceSession(source), np.array([text])
+    given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
+    feeds = {
+        spec.name: given[spec.name] if spec.name in given else np.zeros((1, spec.shape[1], 0, spec.shape[3]), "f")
+        for spec in session.get_inputs()
+    }
+    assert session.run(["logits"], feeds)[0][0, 2:-1].argmax(-1).tolist() == text[3:] != []
 
 
 def test_examples_run_unless_they_need_a_full_size_model(reader):

@@ -2,9 +2,11 @@
 
 import inspect
 import re
+import runpy
 from dataclasses import fields
 
-from pages import ROOT, anchors, each_page, links, prose
+import pytest
+from pages import PAGES, ROOT, anchors, blocks, each_page, links, prose
 
 from optimize_model import FusionOptions, optimize
 from optimize_model.cli import main
@@ -48,6 +50,34 @@ def test_the_source_files_in_the_text_exist(page):
 def test_every_flag_is_documented():
     ours = {flag for flag, option in FLAGS.items() if not option.hidden}
     assert ours - words_in_code("command-line.md") == set()
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    return lambda name: runpy.run_path(str(ROOT / "scripts" / name))
+
+
+def test_the_generated_lists_are_current(script):
+    writer, pages = script("write_reference.py"), [page.read_text(encoding="utf-8") for page in PAGES]
+    assert sorted(re.findall(r"<!-- generated: (\w+)", "".join(pages))) == sorted(writer["LISTS"])
+    assert pages == [*map(writer["renewed"], pages)], "run scripts/write_reference.py"
+
+
+def test_every_pass_is_listed():
+    assert set(optional_names()) - words_in_code("command-line.md") == set()
+
+
+def test_the_check_of_the_recipes_leaves_no_block_out(script):
+    check = script("check_recipes.py")
+    shell = "".join(check["recipes"]().values())
+    printed = blocks((ROOT / "docs/recipes.md").read_text(encoding="utf-8"))
+    assert [line for block in printed for line in block.text.splitlines() if line not in shell] == []
+
+
+def test_a_recipe_fails_with_any_of_its_commands(script, tmp_path):
+    passes = script("check_recipes.py")["passes"]
+    assert passes("true && true\ntrue\n", tmp_path) and not passes("false && true\ntrue\n", tmp_path)
 
 
 def test_every_argument_and_option_is_documented():

@@ -8,7 +8,7 @@ from harness import BERT, EXPORTS, rewritten
 from optimize_model.config import Config
 from optimize_model.measure.sameness import Reference
 from optimize_model.models.export import Part
-from optimize_model.passes.table import _table, optional_names
+from optimize_model.passes.table import cpu_table, optional_names
 from optimize_model.search.verdict import comparison
 from optimize_model.targets import CPU
 
@@ -23,7 +23,7 @@ def reference(model, wanted):
 @cache
 def names_that_matter(model):
     """A rule that never fires on the model changes nothing by its absence."""
-    return {"all", *rewritten(model).rules, *(stage.name for stage in _table() if stage.when)}
+    return {"all", *rewritten(model).rules, *(stage.name for stage in cpu_table() if stage.when)}
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda path: path.stem)

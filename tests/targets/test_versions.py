@@ -1,7 +1,5 @@
 """Outputs for older runtimes and for the web. `scripts/check_runtimes.py` runs them on the real wheels."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -13,7 +11,7 @@ from small_graphs import graph
 from optimize_model import FusionOptions, OptionError, optimize
 from optimize_model.targets.oldest import GATE_DOMAIN
 from optimize_model.targets.operators import OPERATORS
-from optimize_model.targets.releases import LIMITS, OLDEST, Version
+from optimize_model.targets.releases import Version
 
 LLAMA = EXPORTS / "llama-optimum-sdpa-op18.onnx"
 MODERNBERT = EXPORTS / "modernbert-optimum-sdpa-op18.onnx"
@@ -22,26 +20,6 @@ DECODER = REAL + CAUSAL + "seen = And(earlier, real);" + hiding("seen")
 
 def imports(model):
     return {found.domain: found.version for found in model.opset_import}
-
-
-def test_the_table_in_the_docs_is_that_of_the_records():
-    facts = [
-        (release, f"opset {most.opset}, IR version {most.ir_version}", "refuse it")
-        for release, most in LIMITS.items()
-        if release > OLDEST
-    ]
-    for name, record in OPERATORS.items():
-        title = name.removeprefix("ms.") if name.startswith("ms.") else f"*{name}*"
-        facts += [(record.since, title, "refuse it")]
-        facts += [
-            (form.since, f"{title} with {form.title}", "**may be wrong**" if form.silent else "refuse it")
-            for form in record.forms
-        ]
-    rows = [f"| {since} | {what} | {older} |" for since, what, older in sorted(facts) if since > OLDEST]
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    assert (
-        page.partition("| From | What | Older versions |\n|---|---|---|\n")[2].partition("\n\n")[0].splitlines() == rows
-    )
 
 
 @pytest.mark.parametrize(

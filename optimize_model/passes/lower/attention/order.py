@@ -1,4 +1,10 @@
-"""Which lowering each target prefers. The first candidate that does not refuse is written."""
+"""Which lowering each target prefers. The first candidate that does not refuse is written.
+
+On CUDA, MultiHeadAttention with a bias throws if the queries are a multiple of 8 and the keys no multiple of 4, unless
+both are as many. Sequence lengths shift a causal diagonal there, and are not applied to 4-D keys. On WebGPU,
+GroupQueryAttention rejects a batch with several tokens after a cache, and JSEP does not broadcast a bias. Where
+GroupQueryAttention cannot run, each group's query heads are stacked along the sequence axis of MultiHeadAttention.
+"""
 
 from __future__ import annotations
 

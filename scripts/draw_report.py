@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Optimizes a model and draws the command's report as docs/report.svg.
 
-python scripts/draw_report.py bert-base/model.onnx
+python scripts/draw_report.py examples/bert-tiny.onnx
 """
 
 import no_telemetry  # noqa: F401
@@ -30,7 +30,7 @@ def main() -> None:
         report = Path(folder, "report.json")
         optimize(args.model.name, Path(folder, "fast.onnx"), benchmark=args.benchmark, report=report)
         (entry,) = json.loads(report.read_bytes())["models"]
-    console = Console(record=True, width=80, file=io.StringIO())
+    console = Console(record=True, width=100, file=io.StringIO())
     console.print(f"$ optimize-model {'--benchmark ' * args.benchmark}{args.model.name} fast.onnx", highlight=False)
     Display(out=console).models([entry | {"output": "fast.onnx"}])
     picture = console.export_svg(title="optimize-model")

@@ -23,6 +23,7 @@ def next_step(call: Call, outcomes: list[Outcome]) -> str | None:
     if target.in_browser or any("Quantize" in name or "NBits" in name for name in result.before.operators):
         return None
     is_text = result.model_type in ("bert", "bart", "gpt") and "Conv" not in result.before.operators
-    has_tokenizer = is_text and Settings.beside(Path(outcome.input)).find("tokenizer.json")
+    places = filter(None, [Path(outcome.input), outcome.output])  # An input on the hub is no path.
+    has_tokenizer = is_text and any(Settings.beside(place).find("tokenizer.json") for place in places)
     flags = "--fastest" if has_tokenizer or call.request.data is not None else "--fastest --data SAMPLES"
     return f"{flags} is likely to run {'2x to 3x' if is_text else '1.5x to 2.5x'} as fast as the original, {within}"

@@ -44,7 +44,8 @@ def recipes() -> dict[str, str]:
 
 
 def from_git() -> str:
-    requirement = shlex.quote(f"optimize-model[cpu] @ git+{ROOT.as_uri()}")
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older versions of pip want a host.
+    requirement = shlex.quote(f"optimize-model[cpu] @ {url}")
     return (
         f"python -m venv --clear from-git\nfrom-git/bin/pip install {requirement}\n"
         f"from-git/bin/optimize-model --type bert {shlex.quote(str(ROOT / 'examples/bert-tiny.onnx'))} fast.onnx\n"

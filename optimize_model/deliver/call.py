@@ -42,7 +42,6 @@ class Call:
     dry_run: bool
     jobs: int
     report: Path | None
-    draft: Path | None
     loader: str | None
     plot: Path | None
     options: dict[str, Any]
@@ -69,7 +68,7 @@ class Call:
                 raise OptionError("--draft needs --genai")
             options = dataclasses.replace(options, speculate=True)
         config = Config.of(options, **{name: given[name] for name in ("target", "runtime", "external_data")})
-        configs = {None: config} if given["config"] is None else stored_configs(given["config"], config)
+        configs = {None: config} if given["config"] is None else stored_configs(given["config"], config, given)
         configs = {path: _for_this_machine(tradeoffs.settled(found)) for path, found in configs.items()}
         workload = Workload(given["threads"], given["batch"], given["length"], padded=options.remove_padding)
         if given["max_loss"] is not None and given["config"] is None and tradeoffs.tolerance(configs[None]) is None:
@@ -98,7 +97,6 @@ class Call:
             given["dry_run"],
             given["jobs"],
             given["report"],
-            given["draft"],
             loader,
             given["plot"],
             shown,

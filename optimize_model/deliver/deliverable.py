@@ -26,7 +26,7 @@ from ..search.calibration import costliest_layers
 from ..search.candidate import Build, Candidate
 from ..search.contest import final_timing
 from ..search.loop import search
-from ..search.loss import held_out_finding
+from ..search.loss import TOO_FEW, held_out_finding
 from ..search.original import Original
 from ..storage import check_writable, side_files
 from ..storage.files import refuse_to_overwrite
@@ -121,7 +121,7 @@ def _first_candidate(
     if request.data is not None:
         builds[0].original.notes.append(Note("data-read", f"read {meter.describe()}"))
     if request.max_loss is not None and not request.fastest and not meter.has("held-out"):
-        raise OptionError(f"--max-loss cannot be measured: {meter.obstacle or '--data holds one sample; give more'}")
+        raise OptionError(f"--max-loss cannot be measured: {meter.obstacle or TOO_FEW}")
     if request.replays:
         return first
     # Rounded to nearest, 4 bits lose several times as much as calibrated on the model's own text.

@@ -80,7 +80,7 @@ class Folder:
                     f"the output would overwrite {str(path)!r}, which is part of the input; choose another folder"
                 )
 
-    def complete(self, outcomes: list[Outcome]) -> tuple[int, list[OptimizeError]]:
+    def complete(self, outcomes: list[Outcome], given: list[Path]) -> tuple[int, list[OptimizeError]]:
         """Copies the files that go with the models that were written. Returns their number, and what failed."""
         written, failed = (
             [Path(found.input) for found in outcomes if found.written is wanted] for wanted in (True, False)
@@ -97,7 +97,7 @@ class Folder:
                 except OptimizeError as error:
                     errors.append(error)
         models = [*map(self.placed, written)]
-        kept = [*map(self.placed, failed), *self.models, *self.others]
+        kept = [*map(self.placed, failed), *self.models, *self.others, *given]
         manifest.renew(self.placed(self._source), [*models, *weights_of(models), *copies], [*kept, *weights_of(kept)])
         return len(copies), errors
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,29 +21,37 @@ _OPPOSITES = {
 }
 
 
-def stored_configs(stored: Path | Config, flags: Config) -> dict[Path | None, Config]:
-    """`flags` are those given beside --config. They may repeat it, and must not change it."""
-    configs: dict[Path | None, Config] = {None: stored} if isinstance(stored, Config) else _read(stored)
+def stored_configs(stored: Path | Config, flags: Config, arguments: Mapping[str, Any]) -> dict[Path | None, Config]:
+    """`flags` and `arguments` are those given beside --config. They may repeat it, and must not change it."""
+    configs, options = ({None: stored}, {}) if isinstance(stored, Config) else _read(stored)
     for name, value in vars(flags).items():
-        for config in configs.values() if value != getattr(Config, name) else ():
+        # A Config holds what became of a flag, so that of the report's own command may differ from it.
+        for config in configs.values() if value not in (getattr(Config, name), options.get(name)) else ():
             kept = getattr(config, name)
             if not (set(value) <= set(kept) if isinstance(value, tuple) else value == kept):
                 raise OptionError(f"{tradeoffs.flag(name)} contradicts --config; leave it out, or edit the file")
+    # These choose the files and the samples, and so are in no graph's Config.
+    is_fitted = any("--data" in config.fitted_to for config in configs.values())
+    for name in ("draft", "loader", *["data_field"] * is_fitted):
+        if options.get(name) not in (None, "genai") and not arguments[name]:
+            raise OptionError(f"the result in --config had {tradeoffs.flag(name)} {options[name]}; pass that again")
     return configs
 
 
-def _read(path: Path) -> dict[Path | None, Config]:
+def _read(path: Path) -> tuple[dict[Path | None, Config], dict[str, Any]]:
+    """Also gives a report's options."""
     content = read_json(path)
     try:
         if "schema" not in content:
-            return {None: Config.from_json(content)}
+            return {None: Config.from_json(content)}, {}
         results = {Path(entry["input"]): entry["result"] for entry in content["models"] if entry["result"]}
         if not results:
             raise OptionError("no model in it has a result")
+        options = {**content["options"]}
         return {
-            name: Config.from_json(result.get("config") or _migrated(content["options"], result))
+            name: Config.from_json(result.get("config") or _migrated(options, result))
             for name, result in results.items()
-        }
+        }, options
     except OptionError as error:
         raise InputError(f"cannot replay {str(path)!r}: {error}") from error
     except (KeyError, TypeError, AttributeError) as error:

@@ -51,7 +51,7 @@ def _carry_out(call: Call, report: Report, progress: Progress, finished: Listene
             _check_report(call, [*draft.files_read, *draft.files_written], [])
             report.outcomes = make(draft, call, progress)
         finished(report.outcomes)
-    elif call.draft:
+    elif call.request.draft:
         raise OptionError("--draft goes into a folder for GenAI; give a folder as the output")
     elif call.is_folder:
         _run_folder(call, report, progress, finished)
@@ -82,7 +82,7 @@ def _run_folder(call: Call, report: Report, progress: Progress, finished: Listen
             finished(outcomes)
     report.outcomes.sort(key=lambda outcome: outcome.input)
     if writes:
-        report.copied, report.errors = folder.complete(report.outcomes)
+        report.copied, report.errors = folder.complete(report.outcomes, call.files_given)
 
 
 def _check_report(call: Call, files: list[Path], models: list[Path]) -> None:

@@ -106,7 +106,7 @@ def _check_values(config: Config) -> None:
     for option in ("kv_cache", "speculate"):
         if getattr(config, option) and not config.genai:
             raise OptionError(f"{flag(option)} needs --genai")
-    if config.kv_cache and (config.target != "cpu" or config.float16 or config.float16_io):
+    if config.kv_cache and (not Target(config.target).has_int8_kv_cache or config.float16 or config.float16_io):
         raise OptionError("--kv-cache is for float32 activations on the CPU; leave out it, or --target and --float16")
     if config.external_data not in (False, True, ".data"):
         raise OptionError(f"external_data is true, false or '.data', and not {config.external_data!r}")

@@ -18,12 +18,13 @@ from ..passes.quantize.schemes import Ladder
 from ..runtime.process import OutOfMemory
 from . import calibration, levels
 from .candidate import Build, Candidate
-from .contest import Contest, Trial, share_of
+from .contest import Contest, Trial, is_lossy, share_of
 
 _ROOM_FOR_LESS = 0.6  # of the bound: beyond it, a faster scheme has no chance
 _ROOM_FOR_INT4 = 0.25
 _WORTH_CALIBRATING = 1.08  # the gain of a scheme that is too lossy as it is
 _WORTH_OFFERING = 1.05
+_ON_REQUEST = ("gelu_approximation", "qordered")  # lossy, and tried only if their flag is given
 # In percent of the feed-forward work: what to drop first, and what next, by whether the last was within the bound.
 _FIRST_DROP, _NEXT_DROP = 50, {(50, True): 70, (70, True): 85, (70, False): 60, (50, False): 30}
 
@@ -66,12 +67,14 @@ class Fastest:
     def begin(self, first: Candidate) -> Iterator[Candidate]:
         self._asked, start = first.builds[-1].config, first
         for build in first.builds:
-            start = start.swapped(build.rival(tradeoffs.exact(build.config)))
+            exact = tradeoffs.exact(build.config).amended(**dict.fromkeys(_ON_REQUEST, False))
+            start = start.swapped(build.rival(exact))
         if _pads(start) and _pooling_masks(start):
             start = _changed(start, lambda build: {"remove_padding": True})
             text = "padding is removed, since the folder's pooling reads real tokens only"
             start.builds[-1].original.notes.append(Note("padding-unread", text))
-        if self._asked.genai and _can_speculate(start):
+        # With a draft, the model speculates already, and the draft must not.
+        if self._asked.genai and not start.builds[-1].original.request.draft and _can_speculate(start):
             start = _changed(start, lambda build: {"speculate": True})
         self._contest.enter("exact", start)
         yield start
@@ -85,12 +88,16 @@ class Fastest:
             )
             original.notes.append(Note("fastest-needs-data", text))
             return
-        if original.target.on_gpu or self._asked.float16:
+        for option in (option for option in _ON_REQUEST if getattr(self._asked, option)):
+            self._contest.enter(tradeoffs.flag(option), _switched_on(start, option), least_gain=0)
+            yield (start := self._contest.leader)
+        wants_half = original.target.on_gpu or self._asked.float16
+        if wants_half and not tradeoffs.is_disabled(self._asked, "float16"):
             half = {"float16": True, "float16_io": self._asked.float16_io}
             self._contest.enter("float16", _changed(start, lambda build: half))
             yield (start := self._contest.leader)
-            if not self._asked.quantize:
-                return
+        if (wants_half and not self._asked.quantize) or tradeoffs.is_disabled(self._asked, "quantize"):
+            return
         for _ in chain(self._integers(start), self._fewer_neurons()):
             yield self._contest.leader
 
@@ -120,7 +127,8 @@ class Fastest:
         ):
             yield self._calibrated(start, "int8")
         has_room = any(trial.share is not None and trial.share < _ROOM_FOR_INT4 for trial in trials)
-        if has_room and not self._asked.quantize and start.meter.splits.use.continues:
+        is_timed = trials[0].speed is not None  # In WebAssembly, 4 bits are slower than floats.
+        if has_room and is_timed and not self._asked.quantize and start.meter.splits.use.continues:
             yield self._calibrated(start, "int4")
 
     def _other_schemes(self, start: Candidate, trial: Trial) -> Iterator[Trial]:
@@ -201,11 +209,18 @@ class Fastest:
             original.notes.append(warning("fastest-missed", text))
             self._contest.disqualify_leader()
         original.standings = self._contest.close()
+        shipped = {option for build in best.builds for option in tradeoffs.taken(build.config)}
+        if unused := [tradeoffs.flag(option) for option in tradeoffs.taken(self._asked) if option not in shipped]:
+            text = (
+                f"the result is without {' and '.join(unused)}: --fastest takes only what it finds faster and within "
+                "the bound; leave it out to insist"
+            )
+            original.notes.append(warning("flag-not-taken", text))
         yield best
 
 
 def _miss(best: Candidate) -> str | None:
-    if not any(tradeoffs.exact(build.config) != build.config for build in best.builds):
+    if not is_lossy(best):
         return None
     max_loss = best.builds[0].original.request.max_loss
     try:

@@ -10,6 +10,8 @@ from ..notes import Note, warning
 from ..runtime.process import OutOfMemory
 from .candidate import Candidate
 
+TOO_FEW = "--data has too few distinct samples to hold one out; give more"
+
 
 class Finding(NamedTuple):
     accuracy: Accuracy | None = None
@@ -25,7 +27,7 @@ def held_out_finding(best: Candidate) -> Finding:
     if best.failure or not best.is_measured:
         return Finding()
     if not best.meter.has("held-out"):
-        return Finding(obstacle=best.meter.obstacle or "--data holds one sample, so none is held out; give more")
+        return Finding(obstacle=best.meter.obstacle or TOO_FEW)
     try:
         found = best.loss("held-out")
     except (Mismatch, OutOfMemory) as error:

@@ -46,7 +46,8 @@ def mend(best: Candidate) -> Iterator[Candidate]:
         repairs = 0
         while (build := best.builds[at]).verdict.status == "failed":
             diagnosis, request = _diagnose(build), build.original.request
-            if diagnosis.changes is None or request.strict or request.replays or repairs == _MOST_REPAIRS:
+            is_barred = request.strict or (request.replays and diagnosis.changes)
+            if diagnosis.changes is None or is_barred or repairs == _MOST_REPAIRS:
                 yield replace(best, failure="; ".join(filter(None, [build.verdict.reason, diagnosis.cause])))
                 return
             repairs += 1

@@ -29,6 +29,7 @@ class Request:
     data_label: str | None = None
     max_loss: float | None = None
     metric: Metric | None = None
+    draft: Path | None = None
     strict: bool = False
     """A failure is reported, and not repaired."""
     require_fused: bool = False

@@ -120,6 +120,7 @@ def _is_open(alternative: Alternative, best: Build) -> bool:
     is_unseen = best.original.samples is None and "unread-padding" in rules
     protected = ["attention-by-sequence"] * is_unseen
     protected += ["fuse-attention", "unread-padding"] * (config.remove_padding or is_unseen)
+    protected += ["fuse-attention"] * config.genai  # No timing of one step shows what sharing the KV buffer gains.
     in_use = rules.keys() | best.figures.operators.keys()
     return set(protected).isdisjoint(alternative.disable) and not in_use.isdisjoint(alternative.needs)
 

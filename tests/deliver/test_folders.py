@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 
+import numpy as np
 import onnx
 import pytest
 from command import call, endless, refusal, reported, small, start
@@ -164,3 +165,12 @@ def test_a_used_folder_loses_our_stale_files_and_keeps_the_users(tmp_path, expor
         (output / name).write_text("mine")
     optimize(source, output)
     assert files(output) == ["config.json", "edited.txt", "mine.txt", "model.onnx"]
+
+
+def test_a_file_that_the_run_reads_is_not_stale(tmp_path, export):
+    source, output = export / "unet", tmp_path / "out"
+    np.savez(source / "own.npz", x=np.ones((1, 32), np.float32))
+    optimize(source, output, verify=False)
+    (source / "own.npz").unlink()
+    optimize(source, output, sample_inputs=output / "own.npz")
+    assert (output / "own.npz").exists()

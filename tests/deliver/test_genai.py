@@ -171,6 +171,14 @@ def test_a_used_folder_keeps_no_stale_file_of_ours(source):
     assert [path.name for path in sorted(folder.glob("[!.]*"))] == ["config.json", "genai_config.json", "model.onnx"]
 
 
+def test_the_record_of_an_earlier_output_is_not_taken_for_the_folders_own(source, tmp_path):
+    (source / "notes.bin").write_text("mine")
+    optimize(source, earlier := tmp_path / "earlier", options=FusionOptions(disable=["all"]), verify=False)
+    (tmp_path / "fast").mkdir()
+    shutil.copy(source / "notes.bin", tmp_path / "fast")
+    assert (written(earlier) / "notes.bin").exists()
+
+
 def _write(name, text):
     return lambda source: (source / name).write_text(text)
 

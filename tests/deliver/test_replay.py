@@ -3,6 +3,7 @@ import json
 import pytest
 from command import call, refusal, reported, small
 from data_files import export, text_file
+from decoder_graphs import whisper
 from harness import BERT
 from storage_models import save
 
@@ -35,6 +36,21 @@ def test_a_calibrated_search_is_replayed_from_the_same_data(tmp_path):
     assert "pass the same --data" in refusal(call(model, second, "--config", stored), 2)
     assert call(model, second, "--config", stored, *data, "--no-verify").exit_code == 0
     assert first.read_bytes() == second.read_bytes()
+
+
+def test_the_reports_own_flags_may_be_given_again(tmp_path):
+    whisper(source := tmp_path / "export")
+    flags = "--genai", "--runtime", "1.32.1", "--no-verify"  # The encoder's Config has neither as it is given.
+    reported(tmp_path, source, first := tmp_path / "first", *flags)
+    assert call(source, second := tmp_path / "second", *flags, "--config", tmp_path / "report.json").exit_code == 0
+    assert all(path.read_bytes() == (second / path.name).read_bytes() for path in first.iterdir())
+
+
+@pytest.mark.parametrize("name", ["draft", "loader", "data_field"])
+def test_what_chose_the_files_or_the_samples_must_be_given_again(tmp_path, name):
+    models = [{"input": "m.onnx", "result": {"config": {"fitted_to": ["--data"]}}}]
+    (stored := tmp_path / "report.json").write_text(json.dumps({"schema": 1, "options": {name: "x"}, "models": models}))
+    assert f"--{name.replace('_', '-')} x" in refusal(call(BERT, "--dry-run", "--config", stored), 2)
 
 
 def test_a_report_from_before_configs_is_replayed_from_its_flags(tmp_path):

@@ -7,7 +7,7 @@ from data_files import export, text_file, translator, with_words
 from harness import codes
 from storage_models import save
 
-from optimize_model import optimize
+from optimize_model import FusionOptions, optimize
 from optimize_model.measure.loss import Measurement
 from optimize_model.measure.timing import Stopwatch
 from optimize_model.progress import OutOfTime, TimeLimit
@@ -77,6 +77,31 @@ def test_without_real_inputs_it_stays_exact(clock):
     assert outcomes(result) == {"exact": "shipped"} and "fastest-needs-data" in codes(result)
 
 
+@pytest.mark.parametrize("option", ["gelu_approximation", "float16_io"])
+def test_a_lossy_flag_that_misses_the_bound_is_left_out_with_a_warning(clock, encoder, option):
+    options = FusionOptions(**{option: True}, disable=["quantize"])
+    result = optimize(encoder, fastest=True, max_loss=1e-15, options=options, verify=False)
+    assert outcomes(result)["exact"] == "shipped" and not result.changes and "flag-not-taken" in codes(result)
+
+
+def test_a_lossy_flag_within_the_bound_is_kept(clock, encoder):
+    result = optimize(encoder, fastest=True, options=FusionOptions(gelu_approximation=True), verify=False)
+    assert result.changes.keys() == {"--quantize", "--gelu-approximation"} and "flag-not-taken" not in codes(result)
+
+
+@pytest.mark.parametrize(("target", "name"), [("web", "quantize"), ("cuda", "float16")])
+def test_a_disabled_form_is_not_tried(clock, encoder, target, name, no_gpu):
+    result = optimize(encoder, fastest=True, target=target, options=FusionOptions(disable=[name]), verify=False)
+    assert outcomes(result) == {"exact": "shipped"}
+
+
+def test_a_draft_does_not_speculate_itself(clock, tmp_path):
+    model, draft = (export(tmp_path / name, "llama-optimum-sdpa-op18", eos_token_id=1) for name in ("model", "draft"))
+    arguments = {"options": FusionOptions(genai=True), "draft": draft, "data": text_file(tmp_path), "verify": False}
+    result = optimize(model, tmp_path / "chat", fastest=True, time_limit=1e-9, **arguments)
+    assert [result.models[str(path)].config.speculate for path in (model, draft)] == [True, False]
+
+
 def test_a_pooling_that_masks_lets_the_padding_go(clock, encoder):
     (encoder.parent / "1_Pooling").mkdir()
     (encoder.parent / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
@@ -109,6 +134,12 @@ def test_a_target_that_cannot_be_timed_takes_what_is_within_the_bound(encoder, t
     monkeypatch.setattr("optimize_model.measure.timing.has_gpu", lambda: False)
     result = optimize(encoder, fastest=True, target=target, verify=False)
     assert list(result.changes) == [flag] and "not-timed" in codes(result)
+
+
+def test_int4_is_not_taken_untimed(tmp_path):
+    model = export(tmp_path / "export", "llama-optimum-sdpa-op18", eos_token_id=1)
+    result = optimize(model, target="web", max_loss=1, data=text_file(tmp_path), verify=False)
+    assert result.config.quantize == "int8"
 
 
 def test_a_genai_folder_is_timed_for_real_and_speculates(tmp_path, monkeypatch):

@@ -109,6 +109,7 @@ def test_an_input_that_contradicts_itself_is_said_to():
     result = optimize(model)
     assert "the input contradicts itself: its value_info gives 'h' the shape [1,7]" in result.warnings[0]
     assert_same(model, result.model, [feeds_for(model, {"B": 2, "S": 4})])
+    assert optimize(model, config=result.config).model == result.model
     with pytest.raises(VerificationError, match="contradicts itself"):
         optimize(model, strict=True)
 

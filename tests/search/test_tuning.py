@@ -3,6 +3,7 @@ import itertools
 import onnx
 import pytest
 from command import call, refusal, reported
+from decoder_graphs import decoder
 from harness import BERT, codes
 
 from optimize_model import FusionOptions, optimize
@@ -52,6 +53,12 @@ def test_a_doubtful_gain_changes_nothing(monkeypatch, cost, noise):
 def test_required_fusions_are_kept(monkeypatch):
     costing(monkeypatch, {"Attention": 50, "MultiHeadAttention": 50})
     assert optimize(BERT, tune=True, require_fused=True, verify=False).fully_optimized
+
+
+def test_attention_stays_fused_for_genais_shared_buffer(monkeypatch):
+    costing(monkeypatch, {"GroupQueryAttention": 50})
+    result = optimize(decoder(), tune=True, options=FusionOptions(genai=True), verify=False)
+    assert "kv-buffer-shared" in codes(result)
 
 
 def test_the_command_tunes_on_the_workload_given(monkeypatch, tmp_path):

@@ -53,7 +53,7 @@ def drafted(call: Call) -> Iterator[GenAIFolder]:
     output = None if call.dry_run else call.output
     if output is None and not call.dry_run:
         raise OptionError("--genai writes a folder; give an output")
-    graphs, guesser = find(call.source, output), find(call.draft, output) if call.draft else None
+    graphs, guesser = find(call.source, output), find(call.request.draft, output) if call.request.draft else None
     if output and output.exists() and not output.is_dir():
         raise OptionError(f"--genai writes a folder, and {str(output)!r} is a file; give another OUTPUT")
     for found in filter(None, (graphs, guesser)):
@@ -238,6 +238,6 @@ class GenAIFolder(Deliverable):
 def _copied(home: Path) -> list[Path]:
     def is_wanted(path: Path) -> bool:
         is_text = path.suffix.lower() in _COPIED_SUFFIXES or path.name.upper().startswith(_COPIED_STEMS)
-        return is_text and path.is_file() and path.name not in (CONFIG, _AUDIO_CONFIG, _COMPONENTS)
+        return is_text and path.is_file() and path.name not in (CONFIG, _AUDIO_CONFIG, _COMPONENTS, manifest.NAME)
 
     return sorted(filter(is_wanted, home.iterdir()))

@@ -106,7 +106,9 @@ def _calibrate(original: Original, config: Config, in_float16: bool) -> Calibrat
         for part in (samples, probes, meter.padded(original.part))
     )
     with _prepared(original, actions) as program:
-        return program and calibrate(
+        if program is None:
+            return None
+        return calibrate(
             program,
             samples,
             Probes(probes, distance.outputs, distance),
@@ -128,7 +130,9 @@ def _order_neurons(original: Original, config: Config) -> NeuronOrder | None:
         Probes(meter.probes(part), meter.distance(part).outputs, meter.distance(part)),
     )
     with _prepared(original, Actions(config, original.signature)) as program:
-        return program and order_neurons(program, samples, probes, original.scratch(), original.progress.step)
+        if program is None:
+            return None
+        return order_neurons(program, samples, probes, original.scratch(), original.progress.step)
 
 
 @contextlib.contextmanager

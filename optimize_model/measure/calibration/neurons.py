@@ -68,7 +68,7 @@ def order_neurons(
     """Consumes a program that is ready to be quantized. Raises Refused."""
     blocks = {operands(block.down)[0]: (key, block) for key, block in find_feed_forwards(program).items()}
     model, observed = runnable(program), {value: Statistics() for value in blocks}
-    layers, weights, errors, works = [], [], [], []
+    layers, weights, errors, works = list[_Hidden](), [], [], []
     progress = step("looking for neurons to drop")
     for values in stream(
         model,

@@ -32,7 +32,7 @@ from optimize_model import FusionOptions, optimize
 from optimize_model.inputs.samples import draw
 from optimize_model.inputs.scenarios import Scenario, fit
 from optimize_model.measure.sameness import Comparison, Reference
-from optimize_model.measure.sameness.difference import Tally
+from optimize_model.measure.sameness.difference import DifferenceTally
 from optimize_model.measure.sameness.result import Mismatch
 from optimize_model.models.signature import Role, read_signature
 from optimize_model.runtime.feeds import Sample
@@ -73,7 +73,7 @@ def run(cases: list[dict], folder: Path, packages: Path, engine: str) -> list[di
     return json.loads((folder / "results.json").read_text())
 
 
-def fault(reference: Reference, result: dict, folder: Path, tally: Tally) -> str | None:
+def fault(reference: Reference, result: dict, folder: Path, tally: DifferenceTally) -> str | None:
     if "error" in result:
         return result["error"][:300]
     try:
@@ -126,7 +126,9 @@ def main() -> int:
             cases.append(case(output, [sample for sample, _ in reference.runs], folder))
         for engine in args.engine:
             for (source, bits, output, reference), result in zip(checks, run(cases, folder, args.packages, engine)):
-                faults += bool(found := fault(reference, result, folder, Tally(*(QUANTIZED if bits else EXACT))))
+                faults += bool(
+                    found := fault(reference, result, folder, DifferenceTally(*(QUANTIZED if bits else EXACT)))
+                )
                 on_cpu = ", ".join(result.get("onCpu", [])) or "-"
                 print(
                     f"{source} in {bits or 'floats'} on {engine}: {found or 'same'}; without a WebGPU kernel: {on_cpu}"

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -44,3 +45,9 @@ def test_only_targets_compares_the_name_of_a_target():
         for node in ast.walk(ast.parse(path.read_text())):
             compared = isinstance(node, ast.Compare) and re.search(r"'(cpu|cuda|onnx|web)'", ast.unparse(node))
             assert not compared and getattr(node, "attr", "") != "provider", f"{path}:{node.lineno}"
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text())))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -42,13 +42,13 @@ class _Undecided(Exception):
         self.question = question
 
 
-def cases(place: Place, positions: Positions, bits: Collection[ir.Value] = ()) -> Iterator[tuple[Case, Element]]:
+def cases(place: Place, positions: Positions, bits: Collection[ir.Value] = ()) -> Iterator[tuple[Hypothesis, Element]]:
     """Each case with the element in it. `bits` are tensors that hold only 0 and 1, whatever their type."""
     pending: list[dict[Question, bool]] = [{}]
     for _ in range(2 * MAX_CASES):
         if not pending:
             return
-        case = Case(positions, pending.pop(), bits)
+        case = Hypothesis(positions, pending.pop(), bits)
         try:
             yield case, case.element(*place)
         except _Undecided as undecided:
@@ -59,7 +59,7 @@ def cases(place: Place, positions: Positions, bits: Collection[ir.Value] = ()) -
 def source_of(place: Place, positions: Positions) -> Place:
     """Where a gathered element comes from, if that needs no case distinction."""
     try:
-        source = Case(positions, {}).source(*place)
+        source = Hypothesis(positions, {}).source(*place)
     except _Undecided:
         source = None
     if source is None:
@@ -89,12 +89,12 @@ def place_in(operand: ir.Value, result: Place, positions: Positions) -> Place:
 def addressed(indices: ir.Value, positions: Positions) -> Index:
     """The position that each row of a ScatterND's indices names, if that needs no case distinction."""
     try:
-        return Case(positions, {}).addressed(indices, positions.index)
+        return Hypothesis(positions, {}).addressed(indices, positions.index)
     except _Undecided:
         raise Refusal("the indices have no simple form") from None
 
 
-class Case:
+class Hypothesis:
     def __init__(self, positions: Positions, answers: dict[Question, bool], bits: Collection[ir.Value] = ()) -> None:
         self.positions = positions
         self.answers = answers

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from ..graph.nodes import op, producer
 from ..targets.operators import F32, OPERATORS
-from ..targets.operators.expansion import Builder
+from ..targets.operators.expansion import ExpansionBuilder
 
 
 def expand(model: ir.Model) -> int:
@@ -13,7 +13,7 @@ def expand(model: ir.Model) -> int:
     for node in list(model.graph.all_nodes()):
         if (record := OPERATORS.get(op(node))) is None or record.expansion is None:
             continue
-        builder = Builder(node, model.opset_imports.setdefault("", 13), prefix=f"expansion:{expanded}")
+        builder = ExpansionBuilder(node, model.opset_imports.setdefault("", 13), prefix=f"expansion:{expanded}")
         results = record.expansion(builder)
         if results is not None and node.graph is not None:
             pairs = [(old, new) for old, new in zip(node.outputs, results) if old.name]

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.nodes import attribute, op
-from ..targets.operators.expansion import Builder
+from ..targets.operators.expansion import ExpansionBuilder
 
 _TABLE = 8191  # numbers; a prime, so that rows of any usual width differ
 _GENERATORS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli")
@@ -15,14 +15,14 @@ def fix_noise(model: ir.Model) -> int:
     opset = model.opset_imports.get("", 0)
     nodes = [node for node in model.graph.all_nodes() if op(node) in _GENERATORS and opset >= 11]
     for count, node in enumerate(nodes):
-        g = Builder(node, opset, prefix=f"noise:{count}")
+        g = ExpansionBuilder(node, opset, prefix=f"noise:{count}")
         noise = _noise(g, node)
         assert node.graph is not None
         ir.convenience.replace_nodes_and_values(node.graph, node, [node], g.nodes, node.outputs, [noise])
     return len(nodes)
 
 
-def _noise(g: Builder, node: ir.Node) -> ir.Value:
+def _noise(g: ExpansionBuilder, node: ir.Node) -> ir.Value:
     rng = np.random.default_rng(0)
     if "Normal" in node.op_type:
         numbers = rng.normal(attribute(node, "mean", 0.0), attribute(node, "scale", 1.0), _TABLE)

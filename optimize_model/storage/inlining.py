@@ -49,10 +49,10 @@ def _inline_calls(graph: ir.Graph, model: ir.Model, names: UniqueNames) -> None:
             for subgraph in subgraphs(node):
                 _inline_calls(subgraph, model, names)
         else:
-            _Call(node, function, model, names).expand(graph)
+            _InlinedCall(node, function, model, names).expand(graph)
 
 
-class _Call:
+class _InlinedCall:
     """One copy of a function's body."""
 
     def __init__(self, node: ir.Node, function: ir.Function, model: ir.Model, names: UniqueNames) -> None:

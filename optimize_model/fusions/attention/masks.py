@@ -11,7 +11,7 @@ from ...analysis.masks import HIDES, is_absolute
 from ...graph import facts
 from ...graph.builder import Builder
 from ...graph.dims import Dim, Shape
-from ...graph.elements import Case, cases
+from ...graph.elements import Hypothesis, cases
 from ...graph.nodes import Refusal, need
 from ...graph.positions import Place, Positions
 
@@ -54,8 +54,8 @@ def hides_zeros(g: Builder, factor: ir.Value, bias: ir.Value, fill: float = HIDE
 def _prove(g: Builder, bias: ir.Value, positions: Positions) -> Mask:
     own = facts.shape(bias)
     index = tuple(0 if dim == 1 else entry for dim, entry in zip(own, positions.index[4 - len(own) :]))
-    kept: list[Case] = []
-    hidden: dict[Case, float] = {}
+    kept: list[Hypothesis] = []
+    hidden: dict[Hypothesis, float] = {}
     for case, element in cases(Place(bias, index), positions, g.program.bits):
         if not isinstance(element, int | float) or not (element <= HIDES or abs(element) < _NEGLIGIBLE):
             raise Refusal("the bias is no mask")

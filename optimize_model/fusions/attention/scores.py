@@ -31,7 +31,7 @@ def _swapped(view: View) -> View:
     return view.with_axes([*view.axes[:-2], view.axes[-1], view.axes[-2]])
 
 
-class _Reader:
+class _ScoreReader:
     """Follows the links forwards. Every view is carried along to the layout in which the values are weighed."""
 
     def __init__(self, g: Builder, links: list[Link], transposed: bool, dims: Shape) -> None:
@@ -235,7 +235,7 @@ def read_attention(g: Builder, node: ir.Node) -> dict[ir.Value, ir.Value] | None
         try:
             for before in ways_to_products(after[0].operand):
                 try:
-                    reader = _Reader(g, before[:-1] + after, bool(transposed), (*rows, value.shape[-2]))
+                    reader = _ScoreReader(g, before[:-1] + after, bool(transposed), (*rows, value.shape[-2]))
                     block = reader.read(for_each_query(g, value, rows))
                 except Refusal as reason:
                     refusal = refusal or reason

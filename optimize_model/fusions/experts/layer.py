@@ -55,7 +55,7 @@ class Expert:
 
 def read_expert(slots: Slots, term: Term, column: Atom, dtype: ir.DataType) -> Expert:
     """`dtype` is that of the sum; a Cast to any narrower type would be a rounding."""
-    reader = _Reader(slots, dtype)
+    reader = _LayerReader(slots, dtype)
     weights, (layer, *others) = reader.factors(term)
     need(not others, blame(term, _NO_LAYER))
     second = reader.linear(layer, column)
@@ -69,7 +69,7 @@ def read_expert(slots: Slots, term: Term, column: Atom, dtype: ir.DataType) -> E
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _LayerReader:
     slots: Slots
     dtype: ir.DataType
 

@@ -17,7 +17,7 @@ from ..nodes import Refusal, op
 from ..sizes import Sizes
 from ..tags import Tag
 from . import compute, movement, neutral  # noqa: F401  (they register their rules)
-from .call import SHAPE_RULES, TYPED_BY_OPERATOR, Call, Inferred, infers, result_type
+from .call import SHAPE_RULES, TYPED_BY_OPERATOR, Inferred, NodeCall, infers, result_type
 from .contents import infer_contents
 from .fallback import declared_type, infer_by_schema
 
@@ -28,7 +28,7 @@ _UNKNOWABLE = (ArithmeticError, AssertionError, AttributeError, LookupError, Typ
 
 def infer(node: ir.Node, sizes: Sizes, opset: int, *, trusted: bool) -> None:
     """Sets the facts of the outputs. A fact that has not changed stays the same object."""
-    name, call = op(node), Call(node, sizes, trusted=trusted)
+    name, call = op(node), NodeCall(node, sizes, trusted=trusted)
     outputs = [Fact() for _ in node.outputs]
     MALFORMED.clear(node)
     with contextlib.suppress(Refusal), _noting_malformation(node):
@@ -80,7 +80,7 @@ def _keeps_type(op_type: str) -> bool:
 
 
 @infers("If")
-def _either_branch(call: Call) -> Inferred:
+def _either_branch(call: NodeCall) -> Inferred:
     merged: list = []
     for output, results in enumerate(zip(*(branch.outputs for branch in subgraphs(call.node)))):
         one, other = map(fact, results)
@@ -88,14 +88,14 @@ def _either_branch(call: Call) -> Inferred:
     return merged
 
 
-def _either_shape(call: Call, one: Fact, other: Fact, output: int) -> Shape | None:
+def _either_shape(call: NodeCall, one: Fact, other: Fact, output: int) -> Shape | None:
     if one.shape is None or other.shape is None or len(one.shape) != len(other.shape):
         return None
     return call.filled([a if a == b else None for a, b in zip(one.shape, other.shape)], output)
 
 
 @infers("Loop", "Scan")
-def _body_types(call: Call) -> Inferred:
+def _body_types(call: NodeCall) -> Inferred:
     (body,), count = subgraphs(call.node), len(call.node.outputs)
     results = body.outputs[len(body.outputs) - count :]
     found = [Fact(fact(result).dtype or declared_type(value)) for result, value in zip(results, call.node.outputs)]

@@ -18,7 +18,7 @@ from ..tags import Tag
 _UNKNOWN_SIZES = Tag[dict[int, Atom]]("unknown sizes")  # by axis
 
 
-class Call:
+class NodeCall:
     def __init__(self, node: ir.Node, sizes: Sizes, *, trusted: bool) -> None:
         self.node = node
         self.sizes = sizes
@@ -78,7 +78,7 @@ class Call:
 
 # A rule gives the first output's shape, or a list with a shape or a whole fact for each output.
 Inferred = Shape | list[Shape | Fact]
-ShapeRule = Callable[[Call], Inferred]
+ShapeRule = Callable[[NodeCall], Inferred]
 SHAPE_RULES: dict[str, ShapeRule] = {}
 
 
@@ -97,7 +97,7 @@ TYPED_BY_OPERATOR = COMPARISONS | {
 }  # fmt: skip
 
 
-def result_type(call: Call, name: str) -> ir.DataType | None:
+def result_type(call: NodeCall, name: str) -> ir.DataType | None:
     if name in COMPARISONS or name in ("IsNaN", "IsInf"):
         return ir.DataType.BOOL
     if name in ("Shape", "Size", "NonZero", "ArgMax", "ArgMin"):

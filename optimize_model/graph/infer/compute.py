@@ -9,7 +9,7 @@ from ..dims import Dim, Shape
 from ..facts import Fact
 from ..nodes import need, op
 from ..ops import BROADCASTING, ELEMENTWISE, LAYOUT, REDUCTIONS, UNARY
-from .call import Call, Inferred, infers
+from .call import Inferred, NodeCall, infers
 
 _PRODUCT_DISTANCE = 10  # nodes
 _PASSING = ELEMENTWISE | LAYOUT | {"Dropout", "Expand", "Slice", "Split"}
@@ -17,22 +17,22 @@ _PASSING = ELEMENTWISE | LAYOUT | {"Dropout", "Expand", "Slice", "Split"}
 
 @infers(*UNARY, "CumSum", "Hardmax", "InstanceNormalization", "GroupNormalization", "LogSoftmax", "LpNormalization")
 @infers("PRelu", "RotaryEmbedding", "ScatterElements", "ScatterND", "Trilu", "RMSNormalization")
-def same_shape(call: Call) -> Inferred:
+def same_shape(call: NodeCall) -> Inferred:
     return call.shape()
 
 
 @infers(*BROADCASTING)
-def _broadcast(call: Call) -> Inferred:
+def _broadcast(call: NodeCall) -> Inferred:
     return call.broadcast(*(call.shape(index) for index in range(len(call.node.inputs))))
 
 
 @infers("LayerNormalization", "SimplifiedLayerNormalization", "BatchNormalization")
-def _with_statistics(call: Call) -> Inferred:
+def _with_statistics(call: NodeCall) -> Inferred:
     return [call.shape(), Fact(), Fact(), Fact(), Fact()]
 
 
 @infers("Softmax")
-def _softmax(call: Call) -> Inferred:
+def _softmax(call: NodeCall) -> Inferred:
     dims = call.shape()
     if len(dims) >= 3 and _weighs_values(call.node.outputs[0]):
         require_tokens(call, *dims)
@@ -50,42 +50,42 @@ def _weighs_values(value: ir.Value, distance: int = _PRODUCT_DISTANCE) -> bool:
     return False
 
 
-def require_tokens(call: Call, *dims: Dim) -> None:
+def require_tokens(call: NodeCall, *dims: Dim) -> None:
     """A stated limit: attention has at least one sequence, one query and one key."""
     for dim in dims if call.trusted else ():
         call.sizes.learn_positive(dim)
 
 
-def product_shape(call: Call, left: Shape, right: Shape) -> Shape:
+def product_shape(call: NodeCall, left: Shape, right: Shape) -> Shape:
     call.require_equal(left[-1], right[-2] if len(right) > 1 else right[0])
     columns = right[-1:] if len(right) > 1 else ()
     return (*call.broadcast(left[:-2], right[:-2]), *left[-2:-1], *columns)
 
 
 @infers("MatMul")
-def _matmul(call: Call) -> Inferred:
+def _matmul(call: NodeCall) -> Inferred:
     return product_shape(call, call.shape(0), call.shape(1))
 
 
 @infers("MatMulInteger")
-def _matmul_integer(call: Call) -> Inferred:
+def _matmul_integer(call: NodeCall) -> Inferred:
     return [Fact(ir.DataType.INT32, product_shape(call, call.shape(0), call.shape(1)))]
 
 
 @infers("QuantizeLinear")
-def _quantize(call: Call) -> Inferred:
+def _quantize(call: NodeCall) -> Inferred:
     """ONNX's own inference knows no blocks at the input's opset."""
     dtype = call.fact(2).dtype if call.has(2) else ir.DataType(call.attribute("output_dtype") or ir.DataType.UINT8)
     return [Fact(dtype, call.fact(0).shape)]
 
 
 @infers("DynamicQuantizeLinear")
-def _dynamic_quantize(call: Call) -> Inferred:
+def _dynamic_quantize(call: NodeCall) -> Inferred:
     return [Fact(ir.DataType.UINT8, call.fact(0).shape), Fact(ir.DataType.FLOAT, ()), Fact(ir.DataType.UINT8, ())]
 
 
 @infers("Gemm", "ms.FusedGemm")
-def _gemm(call: Call) -> Inferred:
+def _gemm(call: NodeCall) -> Inferred:
     left, right = (
         call.shape(i)[:: -1 if call.attribute(flag, 0) else 1] for i, flag in enumerate(("transA", "transB"))
     )
@@ -93,12 +93,12 @@ def _gemm(call: Call) -> Inferred:
 
 
 @infers(*REDUCTIONS)
-def _reduce(call: Call) -> Inferred:
+def _reduce(call: NodeCall) -> Inferred:
     axes, keep = facts.reduced_axes(call.node), call.attribute("keepdims", 1)
     return tuple(1 if axis in axes else dim for axis, dim in enumerate(call.shape()) if keep or axis not in axes)
 
 
-def convolved(call: Call, image: Shape, kernel: Shape) -> Shape:
+def convolved(call: NodeCall, image: Shape, kernel: Shape) -> Shape:
     """The spatial sizes after a convolution."""
     count, padding = len(image), call.attribute("auto_pad", "NOTSET")
     strides, dilations = (call.attribute(name, [1] * count) for name in ("strides", "dilations"))
@@ -114,13 +114,13 @@ def convolved(call: Call, image: Shape, kernel: Shape) -> Shape:
     return tuple(result)
 
 
-def _convolved_image(call: Call) -> Shape:
+def _convolved_image(call: NodeCall) -> Shape:
     """The weight gives the rank, so facts that were lost before a convolution start again after it."""
     return call.fact(0).shape or call.filled([None] * len(call.shape(1)))
 
 
 @infers("Conv", "ms.FusedConv")
-def _conv(call: Call) -> Inferred:
+def _conv(call: NodeCall) -> Inferred:
     image, weight = _convolved_image(call), call.shape(1)
     call.require_equal(image[1], weight[1] * call.attribute("group", 1))
     sides = convolved(call, image[2:], weight[2:])
@@ -130,7 +130,7 @@ def _conv(call: Call) -> Inferred:
 
 
 @infers("ConvTranspose")
-def _conv_transpose(call: Call) -> Inferred:
+def _conv_transpose(call: NodeCall) -> Inferred:
     image, weight = _convolved_image(call), call.shape(1)
     count, channels = len(image) - 2, weight[1] * call.attribute("group", 1)
     if call.attribute("output_shape") or call.attribute("auto_pad", "NOTSET") != "NOTSET":
@@ -142,7 +142,7 @@ def _conv_transpose(call: Call) -> Inferred:
 
 
 @infers("Attention")
-def _standard_attention(call: Call) -> Inferred:
+def _standard_attention(call: NodeCall) -> Inferred:
     query, key, value = (call.shape(index) for index in range(3))
     past = call.shape(4)[2] if call.has(4) else 0
     require_tokens(call, query[0], query[-2], past + key[-2])

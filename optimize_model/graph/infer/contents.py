@@ -13,7 +13,7 @@ from ..evaluate import MOVEMENT, evaluate
 from ..facts import Fact
 from ..nodes import both_orders, need, operands, producer
 from ..sizes import Sizes
-from .call import Call
+from .call import NodeCall
 
 _OBJECT = np.dtype(object)
 
@@ -53,7 +53,7 @@ _ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
 }
 
 
-def infer_contents(call: Call, name: str, outputs: list[Fact]) -> None:
+def infer_contents(call: NodeCall, name: str, outputs: list[Fact]) -> None:
     """Fills in the contents of the outputs, whose types and shapes are known by now."""
     first = outputs[0]
     if first.dtype not in facts.SIZE_TYPES:
@@ -72,7 +72,7 @@ def _fits_int32(entry: Dim | None) -> bool:
     return not isinstance(entry, int) or -(2**31) <= entry < 2**31
 
 
-def _elements(call: Call, name: str, result: Fact) -> list[np.ndarray] | None:
+def _elements(call: NodeCall, name: str, result: Fact) -> list[np.ndarray] | None:
     node, sizes = call.node, call.sizes
     if name == "Shape":
         return [np.array(call.shape()[call.attribute("start", 0) : call.attribute("end")], _OBJECT)]
@@ -120,7 +120,7 @@ def _each(function: Callable[..., Dim | None], arrays: list[np.ndarray]) -> list
     return [np.asarray(apply(*arrays), _OBJECT)]
 
 
-def _entries(call: Call, index: int) -> np.ndarray:
+def _entries(call: NodeCall, index: int) -> np.ndarray:
     dims = [facts.static(dim) for dim in call.shape(index)]
     if call.fact(index).contents is None:
         need(np.prod(dims) <= facts.CONTENTS_LIMIT, "too large to follow")

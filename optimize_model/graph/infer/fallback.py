@@ -9,12 +9,12 @@ from ...storage import subgraphs
 from .. import facts
 from ..dims import Dim
 from ..facts import Fact
-from .call import Call
+from .call import NodeCall
 
 _SMALL = 64  # elements of a constant input that ONNX's inference may want to read
 
 
-def infer_by_schema(call: Call, opset: int) -> list[Fact]:
+def infer_by_schema(call: NodeCall, opset: int) -> list[Fact]:
     node = call.node
     if node.domain or any(subgraphs(node)):
         return _as_declared(call)
@@ -53,7 +53,7 @@ def _spell(dim: Dim, symbols: dict[str, Dim]) -> int | str:
     return name
 
 
-def _read(call: Call, output: int, proto: onnx.TypeProto | None, symbols: dict[str, Dim]) -> Fact:
+def _read(call: NodeCall, output: int, proto: onnx.TypeProto | None, symbols: dict[str, Dim]) -> Fact:
     if proto is None or not proto.tensor_type.elem_type:
         return Fact()
     tensor = proto.tensor_type
@@ -61,7 +61,7 @@ def _read(call: Call, output: int, proto: onnx.TypeProto | None, symbols: dict[s
     return Fact(ir.DataType(tensor.elem_type), call.filled(dims, output) if tensor.HasField("shape") else None)
 
 
-def _as_declared(call: Call) -> list[Fact]:
+def _as_declared(call: NodeCall) -> list[Fact]:
     """Declared sizes go stale when people edit a model's inputs, so only the rank and the width are believed."""
     result = []
     for output, value in enumerate(call.node.outputs):

@@ -9,24 +9,24 @@ from ..dims import Dim, Shape, exact_quotient, product
 from ..evaluate import slice_range
 from ..nodes import Refusal, need, producer
 from ..sizes import Sizes
-from .call import Call, Inferred, infers
+from .call import Inferred, NodeCall, infers
 
 _EXACT_FLOATS = 2**24
 _FAR = 10**9  # a slice bound this large means "to the end": no axis of a dynamic size is longer
 
 
 @infers("Shape")
-def _shape(call: Call) -> Inferred:
+def _shape(call: NodeCall) -> Inferred:
     return (len(call.shape()[call.attribute("start", 0) : call.attribute("end")]),)
 
 
 @infers("Size")
-def _size(call: Call) -> Inferred:
+def _size(call: NodeCall) -> Inferred:
     return ()
 
 
 @infers("Reshape")
-def _reshape(call: Call) -> Inferred:
+def _reshape(call: NodeCall) -> Inferred:
     target, source = call.entries(1), call.fact(0).shape
     source = None if source is None else call.shape()
     for axis, entry in enumerate(target):
@@ -48,13 +48,13 @@ def _reshape(call: Call) -> Inferred:
 
 
 @infers("Flatten")
-def _flatten(call: Call) -> Inferred:
+def _flatten(call: NodeCall) -> Inferred:
     dims, axis = call.shape(), call.attribute("axis", 1)
     return product(dims[:axis]), product(dims[axis:])
 
 
 @infers("Squeeze")
-def _squeeze(call: Call) -> Inferred:
+def _squeeze(call: NodeCall) -> Inferred:
     dims = call.shape()
     if not call.has(1):
         need(all(isinstance(dim, int) or call.sizes.at_most(2, dim) for dim in dims), "an axis may be 1")
@@ -67,7 +67,7 @@ def _squeeze(call: Call) -> Inferred:
 
 
 @infers("Unsqueeze")
-def _unsqueeze(call: Call) -> Inferred:
+def _unsqueeze(call: NodeCall) -> Inferred:
     dims, axes = list(call.shape()), call.integers(1)
     for axis in sorted(axis % (len(dims) + len(axes)) for axis in axes):
         dims.insert(axis, 1)
@@ -75,20 +75,20 @@ def _unsqueeze(call: Call) -> Inferred:
 
 
 @infers("Transpose")
-def _transpose(call: Call) -> Inferred:
+def _transpose(call: NodeCall) -> Inferred:
     dims = call.shape()
     return tuple(dims[axis] for axis in facts.permutation(call.node))
 
 
 @infers("Expand")
-def _expand(call: Call) -> Inferred:
+def _expand(call: NodeCall) -> Inferred:
     dims, target = call.shape(), call.entries(1)
     ahead = max(len(dims) - len(target), 0)
     return call.broadcast(dims, call.filled([1] * ahead + _sizes_only(call.sizes, target)))
 
 
 @infers("ConstantOfShape")
-def _constant_of_shape(call: Call) -> Inferred:
+def _constant_of_shape(call: NodeCall) -> Inferred:
     return call.filled(_sizes_only(call.sizes, call.entries(0)))
 
 
@@ -97,12 +97,12 @@ def _sizes_only(sizes: Sizes, entries: list[Dim | None]) -> list[Dim | None]:
 
 
 @infers("Tile")
-def _tile(call: Call) -> Inferred:
+def _tile(call: NodeCall) -> Inferred:
     pairs = zip(call.shape(), call.entries(1), strict=True)
     return call.filled([None if repeat is None else dim * repeat for dim, repeat in pairs])
 
 
-def _whole_number(call: Call, index: int) -> Dim | None:
+def _whole_number(call: NodeCall, index: int) -> Dim | None:
     """Also a float that is whole: a constant, or a size cast to a type that holds every position."""
     value = call.node.inputs[index]
     if call.fact(index).dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
@@ -114,7 +114,7 @@ def _whole_number(call: Call, index: int) -> Dim | None:
 
 
 @infers("Range")
-def _range(call: Call) -> Inferred:
+def _range(call: NodeCall) -> Inferred:
     start, limit, step = (_whole_number(call, index) for index in range(3))
     if start is None or limit is None or not isinstance(step, int) or step == 0:
         return call.filled([None])
@@ -123,7 +123,7 @@ def _range(call: Call) -> Inferred:
 
 
 @infers("Concat")
-def _concat(call: Call) -> Inferred:
+def _concat(call: NodeCall) -> Inferred:
     shapes = [call.shape(index) for index in range(len(call.node.inputs))]
     axis = facts.axis_of(call.node, 0)
     # ONNX Runtime does not look at the other axes of an empty operand, so only a non-empty one is a witness.
@@ -136,7 +136,7 @@ def _concat(call: Call) -> Inferred:
 
 
 @infers("Split")
-def _split(call: Call) -> Inferred:
+def _split(call: NodeCall) -> Inferred:
     dims, axis, count = call.shape(), facts.axis_of(call.node, 0), len(call.node.outputs)
     if call.has(1):
         lengths = call.entries(1)
@@ -174,7 +174,7 @@ def _slice_length(sizes: Sizes, size: Dim, start: Dim | None, end: Dim | None, s
 
 
 @infers("Slice")
-def _slice(call: Call) -> Inferred:
+def _slice(call: NodeCall) -> Inferred:
     source, starts, ends = call.shape(), call.entries(1), call.entries(2)
     axes = call.integers(3) if call.has(3) else range(len(starts))
     steps = call.entries(4) if call.has(4) else [1] * len(starts)
@@ -185,29 +185,29 @@ def _slice(call: Call) -> Inferred:
 
 
 @infers("Gather")
-def _gather(call: Call) -> Inferred:
+def _gather(call: NodeCall) -> Inferred:
     dims, axis = call.shape(), facts.axis_of(call.node, 0)
     return dims[:axis] + call.shape(1) + dims[axis + 1 :]
 
 
 @infers("GatherElements")
-def _gather_elements(call: Call) -> Inferred:
+def _gather_elements(call: NodeCall) -> Inferred:
     return call.shape(1)
 
 
 @infers("GatherND")
-def _gather_nd(call: Call) -> Inferred:
+def _gather_nd(call: NodeCall) -> Inferred:
     *outer, depth = call.shape(1)
     return (*outer, *call.shape()[call.attribute("batch_dims", 0) + facts.static(depth) :])
 
 
 @infers("NonZero")
-def _non_zero(call: Call) -> Inferred:
+def _non_zero(call: NodeCall) -> Inferred:
     return call.filled([max(len(call.shape()), 1), None])
 
 
 @infers("Pad")
-def _pad(call: Call) -> Inferred:
+def _pad(call: NodeCall) -> Inferred:
     source, pads = call.shape(), call.entries(1)
     dims: list[Dim | None] = list(source)
     axes = call.integers(3) if call.has(3) else range(len(source))
@@ -217,7 +217,7 @@ def _pad(call: Call) -> Inferred:
 
 
 @infers("Resize")
-def _resize(call: Call) -> Inferred:
+def _resize(call: NodeCall) -> Inferred:
     source = call.shape()
     if call.attribute("axes") or call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         return call.filled([None] * len(source))
@@ -231,6 +231,6 @@ def _resize(call: Call) -> Inferred:
 
 
 @infers("DepthToSpace")
-def _depth_to_space(call: Call) -> Shape:
+def _depth_to_space(call: NodeCall) -> Shape:
     (batch, channels, height, width), block = call.shape(), call.attribute("blocksize")
     return batch, call.sizes.floor_divide(channels, block * block), height * block, width * block

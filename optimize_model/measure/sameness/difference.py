@@ -17,7 +17,7 @@ NOISE_MARGIN, MOST_NOISE = 10, 2e-3
 _SENTINEL = 1e30
 
 
-class Tally:
+class DifferenceTally:
     """Raises Mismatch at the first output that differs too much."""
 
     def __init__(self, tolerance: float, exact_labels: bool = True, on_average: bool = False) -> None:

@@ -8,11 +8,13 @@ import numpy as np
 
 from ...inputs.sampling import Run
 from ...runtime.process import OutOfMemory, Refused
-from .difference import Tally
+from .difference import DifferenceTally
 from .result import Mismatch, Verification
 
 
-def judge(runs: Sequence[Run], results: Iterable[np.ndarray | Refused], tally: Tally, where: str) -> Verification:
+def judge(
+    runs: Sequence[Run], results: Iterable[np.ndarray | Refused], tally: DifferenceTally, where: str
+) -> Verification:
     """`results` are the candidate's logits. Within the tolerance, a greedy token can differ only at a near-tie."""
     steps = tokens = same = 0
     try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...inputs.sampling import Run
 from ...runtime.process import Refused
 from ...runtime.session import Outputs, Session
-from .difference import Tally
+from .difference import DifferenceTally
 from .result import Mismatch
 
 _REPEATS = 3
@@ -41,6 +41,6 @@ def mark_random(session: Session, runs: list[Run]) -> list[Run]:
 def _differing(first: Outputs, again: Outputs) -> Iterable[str]:
     for name in first:
         try:
-            Tally(tolerance=1e-6).compare(name, first[name], again[name])
+            DifferenceTally(tolerance=1e-6).compare(name, first[name], again[name])
         except Mismatch:
             yield name

@@ -24,7 +24,7 @@ from ...runtime.process import OutOfMemory, Refused, RuntimeMissing
 from ...runtime.session import Edit, Outputs, Session
 from ...targets import Target
 from . import generation
-from .difference import MOST_NOISE, NOISE_MARGIN, TOLERANCES, Tally, is_finite
+from .difference import MOST_NOISE, NOISE_MARGIN, TOLERANCES, DifferenceTally, is_finite
 from .influence import unaffected_rows
 from .interface import Interface, check_interface
 from .long_prompts import run_in_pieces
@@ -153,8 +153,8 @@ class Reference:
         )
         return replace(verdict, on_target=False) if on_cpu_only else verdict
 
-    def tally(self) -> Tally:
-        return Tally(self._tolerance, self.comparison.tolerance is None, self.comparison.on_average)
+    def tally(self) -> DifferenceTally:
+        return DifferenceTally(self._tolerance, self.comparison.tolerance is None, self.comparison.on_average)
 
     def _check_generation(self, candidate: Path | onnx.ModelProto) -> Verification:
         if not self.runs:
@@ -263,7 +263,7 @@ class Reference:
                 if isinstance(actual, Refused):
                     raise actual
                 try:
-                    self.compare(sample, expected, actual, tally := Tally(math.inf, exact_labels=False))
+                    self.compare(sample, expected, actual, tally := DifferenceTally(math.inf, exact_labels=False))
                     self._noise[sample.label] = tally.largest or 0.0
                 except Mismatch:
                     self._noise[sample.label] = math.inf
@@ -319,7 +319,7 @@ class Reference:
             return Verification("passed", average, samples, tally.largest, where)
         return Verification("unverified" if doubt else "passed", doubt or remark, samples, tally.largest, where)
 
-    def _check_long_prompt(self, session: Session, tally: Tally) -> str:
+    def _check_long_prompt(self, session: Session, tally: DifferenceTally) -> str:
         """Where its recurrences are left as they were, the result rejects the prompt as the original does."""
         if self._too_long is None:
             return ""
@@ -331,7 +331,7 @@ class Reference:
         self.compare(sample, expected, actual, tally)
         return f"the result also took {sample.label}, and agreed with the original reading it in pieces"
 
-    def compare(self, sample: Sample, expected: Outputs, actual: Outputs, tally: Tally) -> None:
+    def compare(self, sample: Sample, expected: Outputs, actual: Outputs, tally: DifferenceTally) -> None:
         try:
             for name, want in expected.items():
                 got, layout = actual[name], self._layouts[name]
@@ -350,7 +350,7 @@ class Reference:
         except Mismatch as mismatch:
             raise Mismatch(f"{mismatch} on {sample.label}") from None
 
-    def _doubt(self, tally: Tally) -> str:
+    def _doubt(self, tally: DifferenceTally) -> str:
         """Why a check that found no difference still does not show that the results are the same."""
         random = [name for name in self._layouts if all(isinstance(out[name], Random) for _, out in self.runs)]
         if random:

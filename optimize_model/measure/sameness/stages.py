@@ -18,7 +18,7 @@ from ...runtime.feeds import Feeds, Sample
 from ...runtime.session import Edit, Outputs, Session
 from ...storage import load_model
 from .cuts import choose_cuts, cut, expose, fed_name
-from .difference import NOISE_MARGIN, Tally
+from .difference import NOISE_MARGIN, DifferenceTally
 from .positions import Layout, covered, read_layouts
 from .result import Comparison, Mismatch
 
@@ -94,7 +94,7 @@ class Stages:
         return errors
 
     def _error(self, feeds: Feeds, layout: Layout, want: Any, got: Any) -> float:
-        tally, kept = Tally(math.inf), None
+        tally, kept = DifferenceTally(math.inf), None
         if isinstance(want, np.ndarray):
             if self.comparison.last_token_logits and want.ndim == got.ndim == 3 and got.shape[1] == 1:
                 want = want[:, -1:]

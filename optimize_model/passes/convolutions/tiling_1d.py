@@ -28,7 +28,7 @@ _MOST_GROWTH = 4.5  # of the weights in memory
 _MOST_ENTRIES = 1 / 50  # in the transforms, as a share of the weight: the file should not grow
 
 
-class Layer(NamedTuple):
+class ConvLayer(NamedTuple):
     """The channels are those of one group."""
 
     groups: int
@@ -40,7 +40,7 @@ class Layer(NamedTuple):
     length: int  # of the result
 
 
-def cheapest_transforms(layer: Layer) -> Transforms:
+def cheapest_transforms(layer: ConvLayer) -> Transforms:
     weights = layer.groups * layer.inputs * layer.outputs * layer.taps
     need(layer.stride < layer.taps, "no sample is read twice")
     need(weights * layer.length > _NODES_COST and layer.inputs > 1, "the convolution is small")
@@ -70,7 +70,7 @@ def _transforms(tile: int, taps: int, stride: int) -> Transforms:
     return interleaved(phases)
 
 
-def _cost(layer: Layer, transforms: Transforms) -> float:
+def _cost(layer: ConvLayer, transforms: Transforms) -> float:
     tile, points = transforms.output.shape
     tiles = -(-layer.length // (tile * layer.dilation)) * layer.dilation
     reading = _READ_COST * tile * layer.stride + _GATHER_COST * transforms.input.shape[1] + _thin(transforms.input)

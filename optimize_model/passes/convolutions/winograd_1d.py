@@ -17,7 +17,7 @@ from ...graph.nodes import attribute, need, operands, optional
 from ...graph.rule import Replacement, RuleSet
 from .conv_pads import conv_pads
 from .replaceable import need_replaceable
-from .tiling_1d import Layer, cheapest_transforms
+from .tiling_1d import ConvLayer, cheapest_transforms
 from .transforms import Transforms
 from .usual_sizes import usual_length
 
@@ -37,7 +37,7 @@ def winograd_1d(g: Builder, node: ir.Node) -> Replacement | None:
     need(stride == 1 or (dilation == 1 and has_own_pads), "a stride comes with a dilation or automatic padding")
     outputs, inputs, taps = map(facts.static, facts.shape(weight))
     length = facts.shape(node.outputs[0])[2]
-    layer = Layer(groups, inputs, outputs // groups, taps, stride, dilation, usual_length(g, node.outputs[0]))
+    layer = ConvLayer(groups, inputs, outputs // groups, taps, stride, dilation, usual_length(g, node.outputs[0]))
     transforms = cheapest_transforms(layer)
 
     by_tap = g.transpose(g.reshape(weight, [groups, layer.outputs, inputs, taps]), [0, 3, 2, 1])
@@ -46,7 +46,13 @@ def winograd_1d(g: Builder, node: ir.Node) -> Replacement | None:
 
 
 def _convolved(
-    g: Builder, signal: ir.Value, by_tap: ir.Value, layer: Layer, transforms: Transforms, pads: list[int], length: Dim
+    g: Builder,
+    signal: ir.Value,
+    by_tap: ir.Value,
+    layer: ConvLayer,
+    transforms: Transforms,
+    pads: list[int],
+    length: Dim,
 ) -> ir.Value:
     """The results, as (batch, group, place in the tile, tile x interleaved signal x channel)."""
     groups, inputs, outputs, taps, stride, dilation, _ = layer

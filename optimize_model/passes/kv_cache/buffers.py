@@ -33,7 +33,7 @@ Attend = Callable[[Builder], Sequence[ir.Value]]
 
 
 @dataclass(frozen=True)
-class _Call:
+class _PendingAttention:
     """A GroupQueryAttention that is yet to be written."""
 
     inputs: tuple[ir.Value | None, ...]
@@ -42,10 +42,12 @@ class _Call:
     def __call__(self, g: Builder) -> Sequence[ir.Value]:
         return g.multi(_OPERATOR, 3, *self.inputs, **self.settings)
 
-    def changed(self, slots: slice = slice(0), values: Sequence[ir.Value | None] = (), **settings: Any) -> _Call:
+    def changed(
+        self, slots: slice = slice(0), values: Sequence[ir.Value | None] = (), **settings: Any
+    ) -> _PendingAttention:
         inputs = [*self.inputs, *[None] * (_INPUTS - len(self.inputs))]
         inputs[slots] = values
-        return _Call(tuple(inputs), self.settings | settings)
+        return _PendingAttention(tuple(inputs), self.settings | settings)
 
 
 def shrink_buffers(program: Program, ports: Ports, peaks: Mapping[str, np.ndarray] | None, *, windows: bool) -> None:
@@ -110,7 +112,7 @@ def _declare(past: ir.Value, dtype: ir.DataType, capacity: str) -> None:
 
 def _replace(editor: Editor, node: ir.Node, peaks: Mapping[str, np.ndarray] | None, *, is_windowed: bool) -> None:
     g, pasts = editor.g, operands(node)[_PASTS]
-    call = _Call(tuple(node.inputs), attributes(node))
+    call = _PendingAttention(tuple(node.inputs), attributes(node))
     capacity = g.Gather(g.Shape(pasts[0]), [2])
     if peaks is None:
         result, *presents = _in_window(call, capacity)(g)
@@ -135,13 +137,13 @@ def _replace(editor: Editor, node: ir.Node, peaks: Mapping[str, np.ndarray] | No
         editor.give_out(old, new, past.shape)
 
 
-def _total(g: Builder, call: _Call) -> ir.Value:
+def _total(g: Builder, call: _PendingAttention) -> ir.Value:
     total = call.inputs[_TOTAL]
     assert total is not None
     return g.Reshape(g.cast(total, ir.DataType.INT64), [1])
 
 
-def _in_window(call: _Call, capacity: ir.Value) -> Attend:
+def _in_window(call: _PendingAttention, capacity: ir.Value) -> Attend:
     """The kernel that evicts refuses a buffer shorter than the window, which GenAI makes for a short text."""
     evicting, window = call.changed(sliding_window_cache=1), call.settings["local_window_size"].value
     return lambda g: g.choose(g.GreaterOrEqual(capacity, [window]), evicting, call)
@@ -157,7 +159,7 @@ def _slots(editor: Editor, heads: int, tokens: ir.Value) -> ir.Value:
     return g.Add(by_row, g.Mul(g.Unsqueeze(slots, [1]), unit[2]))
 
 
-def _in_floats(call: _Call, past_length: ir.Value, slots: ir.Value, g: Builder) -> list[ir.Value]:
+def _in_floats(call: _PendingAttention, past_length: ir.Value, slots: ir.Value, g: Builder) -> list[ir.Value]:
     """On many tokens the integer kernel takes three times as long. ScatterND writes in place, as that kernel does."""
     pasts = call.inputs[_PASTS]
     result, *grown = call.changed(_PASTS, [g.cast(g.Slice(past, [0], past_length, [2]), F32) for past in pasts])(g)

@@ -22,14 +22,14 @@ _SAME_BIAS = 1e-3  # of the bias's largest magnitude, which float16 resolves
 
 
 @dataclass(frozen=True)
-class Layer:
+class CachedLayer:
     node: ir.Node
     pasts: list[ir.Value]
     presents: list[ir.Value]
     rotation: in_place.Rotation | None
 
 
-def read_layers(editor: Editor, positional: Positional, context: int) -> list[Layer]:
+def read_layers(editor: Editor, positional: Positional, context: int) -> list[CachedLayer]:
     """Raises Refusal if some attention cannot append to its cache in place."""
     nodes = [node for node in editor.graph if op(node) == "core.Attention" and optional(node, PAST_KEY)]
     tables = _Tables(positional, context)
@@ -78,13 +78,13 @@ def _counts_by_mask(editor: Editor, node: ir.Node) -> bool:
     return bool(is_one) and count is not None and source(operands(count)[0]) is editor.mask
 
 
-def cache_type(layers: list[Layer]) -> ir.DataType:
+def cache_type(layers: list[CachedLayer]) -> ir.DataType:
     """GenAI gives all caches one type. Attention kernels sum in float32 whatever it is."""
     dtypes = (facts.dtype(value) for layer in layers for value in (layer.node.outputs[0], *layer.pasts))
     return min(dtypes, key=lambda dtype: dtype.itemsize)
 
 
-def _read_layer(editor: Editor, node: ir.Node, tables: _Tables) -> Layer:
+def _read_layer(editor: Editor, node: ir.Node, tables: _Tables) -> CachedLayer:
     pasts = [_before_casts(past) for past in operands(node)[PAST_KEY:]]
     need(all(past in editor.pasts for past in pasts), f"{describe(node)} reads a cache that was rearranged")
     presents = [editor.output(editor.ports.presents[past.name or ""]) for past in pasts]
@@ -92,7 +92,7 @@ def _read_layer(editor: Editor, node: ir.Node, tables: _Tables) -> Layer:
         need(_before_casts(present) is own, f"the output {present.name!r} is not the whole cache")
         for reader in (*_readers(past), *_readers(own)):
             need(reader is node, f"{describe(reader)} reads the cache {past.name!r} too")
-    return Layer(node, pasts, presents, _rotation(node, tables))
+    return CachedLayer(node, pasts, presents, _rotation(node, tables))
 
 
 def _before_casts(value: ir.Value) -> ir.Value:
@@ -168,7 +168,7 @@ def _centred(bias: np.ndarray, past: int, length: int) -> np.ndarray:
         return np.where(full - own <= HIDES, -np.inf, full - own)
 
 
-def share(editor: Editor, layers: list[Layer], mask_readers: list[ir.Node]) -> None:
+def share(editor: Editor, layers: list[CachedLayer], mask_readers: list[ir.Node]) -> None:
     """`mask_readers` are the graph's own, which from now on only compute biases, for rows without padding."""
     g, mask, dtype = editor.g, editor.mask, cache_type(layers)
     assert mask is not None
@@ -216,7 +216,7 @@ def _shifted(editor: Editor, bias: ir.Value) -> ir.Value:
     return g.GatherElements(g.expand(bias, dims), g.expand(g.Unsqueeze(keys, [1, 2]), dims), axis=3)
 
 
-def _measure_the_mask(editor: Editor, layers: list[Layer], total: ir.Value) -> None:
+def _measure_the_mask(editor: Editor, layers: list[CachedLayer], total: ir.Value) -> None:
     """A buffer's shape no longer counts tokens. Whatever measured it gets its sizes from the mask and the ids."""
     for layer in layers:
         caches = [*operands(layer.node)[PAST_KEY:], *layer.pasts, *layer.node.outputs[1:], *layer.presents]

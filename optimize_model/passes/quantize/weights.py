@@ -40,10 +40,3 @@ class Matrix:
     def read(self, channels: slice | np.ndarray = slice(None)) -> np.ndarray:
         with self.mapped() as weights:
             return weights[channels].astype(np.float32)
-
-    def as_stored(self, weights: np.ndarray) -> np.ndarray:
-        """The inverse of `read`."""
-        dims = list(map(facts.static, facts.shape(self.stored)))
-        dims.insert(0, dims.pop(self.channel_axis))
-        turned = np.moveaxis(weights.reshape(dims[0], *dims[2:], dims[1]), -1, 1)
-        return np.ascontiguousarray(np.moveaxis(turned, 0, self.channel_axis))

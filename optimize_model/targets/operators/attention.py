@@ -4,26 +4,26 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph.facts import Fact, fact
-from ...graph.infer.call import Call, Inferred
+from ...graph.infer.call import Inferred, NodeCall
 from ...graph.infer.compute import require_tokens, same_shape
 from ...graph.infer.neutral import attention_shapes
 from ..releases import NEWEST, Version
 from . import attention_forms as forms
-from .expansion import Builder
+from .expansion import ExpansionBuilder
 from .record import BF16, F16, F32_F16, UP_TO_F32, Operator
 
 _LOWEST = float(np.finfo(np.float32).min)
 _MAX_HEADS = 1024
 
 
-def projecting_shape(call: Call) -> Inferred:
+def projecting_shape(call: NodeCall) -> Inferred:
     rows, widths = call.shape()[:-1], call.attribute("qkv_hidden_sizes")
     require_tokens(call, *rows)
     dtype = call.fact(2 if call.node.op_type == "QAttention" else 0).dtype
     return [Fact(dtype, (*rows, widths[2] if widths else call.sizes.floor_divide(call.shape(1)[1], 3))), Fact(dtype)]
 
 
-def _multi_head_shape(call: Call) -> Inferred:
+def _multi_head_shape(call: NodeCall) -> Inferred:
     query, heads = call.shape(), call.attribute("num_heads")
     if not call.has(2):  # packed
         return (*query[:2], query[2] * query[4]) if len(query) == 5 else query
@@ -31,7 +31,7 @@ def _multi_head_shape(call: Call) -> Inferred:
     return result[:1] if call.has(8) else result
 
 
-def _grouped_shape(call: Call) -> Inferred:
+def _grouped_shape(call: NodeCall) -> Inferred:
     (batch, length, width), heads, kv_heads = call.shape(), call.attribute("num_heads"), call.attribute("kv_num_heads")
     size = call.sizes.floor_divide(width, heads if call.has(1) else heads + 2 * kv_heads)
     require_tokens(call, batch, length)
@@ -42,7 +42,7 @@ def _grouped_shape(call: Call) -> Inferred:
     return [(batch, length, size * heads), *(Fact(dtype, call.filled(present, output)) for output in (1, 2))]
 
 
-def _unpack_heads(g: Builder) -> list[ir.Value] | None:
+def _unpack_heads(g: ExpansionBuilder) -> list[ir.Value] | None:
     """Unpacks (B,S,N,3,H) and (B,L,N,2,H). Other forms run on the CPU as they are, once CUDA's limits are checked."""
     query, key, value = g.input(0), g.optional(1), g.optional(2)
     has_past, has_present = g.optional(6) is not None, any(output.name for output in g.node.outputs[1:3])
@@ -63,16 +63,16 @@ def _unpack_heads(g: Builder) -> list[ir.Value] | None:
     return [g("MultiHeadAttention", *operands, domain="com.microsoft", **attributes)]
 
 
-def split_heads(g: Builder, x: ir.Value) -> ir.Value:
+def split_heads(g: ExpansionBuilder, x: ir.Value) -> ir.Value:
     """(B,S,N·H) to (B,N,S,H)."""
     return g("Transpose", g("Reshape", x, [0, 0, g.integer("num_heads"), -1]), perm=[0, 2, 1, 3])
 
 
-def merged_last_axes(g: Builder, x: ir.Value) -> ir.Value:
+def merged_last_axes(g: ExpansionBuilder, x: ir.Value) -> ir.Value:
     return g("Reshape", x, g.join([0, 0], g("Mul", g.sizes(x, 2), g.sizes(x, 3))))
 
 
-def masked_softmax(g: Builder, scores: ir.Value, real_keys: ir.Value) -> ir.Value:
+def masked_softmax(g: ExpansionBuilder, scores: ir.Value, real_keys: ir.Value) -> ir.Value:
     return g("Softmax", g("Where", g("Unsqueeze", real_keys, [1, 2]), scores, _LOWEST), axis=-1)
 
 

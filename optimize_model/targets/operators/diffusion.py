@@ -3,21 +3,21 @@
 import onnx_ir as ir
 
 from ...graph import facts
-from ...graph.infer.call import Call, Inferred
+from ...graph.infer.call import Inferred, NodeCall
 from ...graph.infer.compute import convolved, same_shape
 from ...graph.nodes import attribute, need, operands
-from .expansion import Builder, size
+from .expansion import ExpansionBuilder, size
 from .record import F32_F16, Operator
 
 _SPLIT_WIDTHS = (2560, 5120, 6144, 10240, 12288)
 _MAX_GROUP_WIDTH = 512
 
 
-def group_norm(g: Builder) -> list[ir.Value]:
+def group_norm(g: ExpansionBuilder) -> list[ir.Value]:
     return [_normalize_groups(g, g.wide(g.input(0)))]
 
 
-def skip_group_norm(g: Builder) -> list[ir.Value]:
+def skip_group_norm(g: ExpansionBuilder) -> list[ir.Value]:
     x, skip = g.input(0), g.input(3)
     g.need_rank(skip, 2, 4)
     per_row = g.join(g.sizes(x, 0), [1, 1], g.sizes(x, 3))
@@ -30,7 +30,7 @@ def skip_group_norm(g: Builder) -> list[ir.Value]:
     return [_normalize_groups(g, total), g.narrow(total)]
 
 
-def bias_split_gelu(g: Builder) -> list[ir.Value]:
+def bias_split_gelu(g: ExpansionBuilder) -> list[ir.Value]:
     x, bias = g.input(0), g.input(1)
     g.need_rank(x, 3)
     g.need_rank(bias, 1)
@@ -41,7 +41,7 @@ def bias_split_gelu(g: Builder) -> list[ir.Value]:
     return [g.narrow(g("Mul", g.columns(total, [0], half), g.gelu(g.columns(total, half, end))))]
 
 
-def bias_add(g: Builder) -> list[ir.Value]:
+def bias_add(g: ExpansionBuilder) -> list[ir.Value]:
     x, bias, skip = g.input(0), g.input(1), g.input(2)
     for value, rank in ((x, 3), (bias, 1), (skip, 3)):
         g.need_rank(value, rank)
@@ -50,7 +50,7 @@ def bias_add(g: Builder) -> list[ir.Value]:
     return [g.narrow(g.plus(g.plus(g.wide(x), bias), skip))]
 
 
-def nhwc_conv(g: Builder) -> list[ir.Value]:
+def nhwc_conv(g: ExpansionBuilder) -> list[ir.Value]:
     x, weight, bias = g.input(0), g.input(1), g.optional(2)
     g.need_rank(x, 4)
     g.need_rank(weight, 4)
@@ -60,7 +60,7 @@ def nhwc_conv(g: Builder) -> list[ir.Value]:
     return [g.narrow(g("Transpose", result, perm=[0, 2, 3, 1]))]
 
 
-def _normalize_groups(g: Builder, x: ir.Value) -> ir.Value:
+def _normalize_groups(g: ExpansionBuilder, x: ir.Value) -> ir.Value:
     gamma, beta, groups, activation = g.input(1), g.input(2), g.integer("groups"), g.integer("activation")
     g.need_rank(g.input(0), 4)
     g.need(g.attributes.get_int("channels_last", 1) == 1, "needs channels_last = 1")
@@ -76,7 +76,7 @@ def _normalize_groups(g: Builder, x: ir.Value) -> ir.Value:
     return g.narrow(g("Mul", y, g("Sigmoid", y)) if activation else y)
 
 
-def _all(g: Builder, conditions: ir.Value) -> ir.Value:
+def _all(g: ExpansionBuilder, conditions: ir.Value) -> ir.Value:
     return g.cast(g("ReduceMin", g.cast(conditions, ir.DataType.INT32), keepdims=0), ir.DataType.BOOL)
 
 
@@ -92,16 +92,16 @@ def _split_limits(node: ir.Node) -> None:
     need(facts.width(operands(node)[1]) in _SPLIT_WIDTHS, f"BiasSplitGelu takes only the widths {_SPLIT_WIDTHS}")
 
 
-def _with_sum_shape(call: Call) -> Inferred:
+def _with_sum_shape(call: NodeCall) -> Inferred:
     return [call.shape(), call.shape()]
 
 
-def _halved_shape(call: Call) -> Inferred:
+def _halved_shape(call: NodeCall) -> Inferred:
     *rows, width = call.shape()
     return (*rows, call.sizes.floor_divide(width, 2))
 
 
-def _conv_shape(call: Call) -> Inferred:
+def _conv_shape(call: NodeCall) -> Inferred:
     image, weight = call.shape(0), call.shape(1)
     return (image[0], *convolved(call, image[1:-1], weight[1:-1]), weight[0])
 

@@ -14,7 +14,7 @@ class KernelLimit(Exception):
     """A node is outside what its CUDA kernel accepts."""
 
 
-class Builder:
+class ExpansionBuilder:
     def __init__(self, node: ir.Node, opset: int, prefix: str) -> None:
         self.node = node
         self.attributes = node.attributes

@@ -1,7 +1,7 @@
 """Products with quantized weights."""
 
 from ...graph.facts import Fact
-from ...graph.infer.call import Call, Inferred
+from ...graph.infer.call import Inferred, NodeCall
 from ...graph.infer.compute import product_shape
 from ...graph.nodes import attribute
 from ..releases import Version
@@ -10,15 +10,15 @@ from .layers import weight_product_shape
 from .record import F32, F32_F16, INT8, UINT8, UP_TO_F32, Form, Operator
 
 
-def _integer_product_shape(call: Call) -> Inferred:
+def _integer_product_shape(call: NodeCall) -> Inferred:
     return [Fact(call.fact(2).dtype, product_shape(call, call.shape(0), call.shape(1)))]
 
 
-def _block_product_shape(call: Call) -> Inferred:
+def _block_product_shape(call: NodeCall) -> Inferred:
     return (*call.shape()[:-1], call.attribute("N"))
 
 
-def _block_lookup_shape(call: Call) -> Inferred:
+def _block_lookup_shape(call: NodeCall) -> Inferred:
     """A table of bytes holds several codes in each, along its last axis."""
     *rows, width = call.shape(0)
     table = (*rows, width * (8 // call.attribute("bits", 4)) if call.fact(0).dtype == UINT8 else width)
@@ -26,7 +26,7 @@ def _block_lookup_shape(call: Call) -> Inferred:
     return [Fact(call.fact(2).dtype, (*table[:axis], *call.shape(1), *table[axis + 1 :]))]
 
 
-def _lstm_shape(call: Call) -> Inferred:
+def _lstm_shape(call: NodeCall) -> Inferred:
     (length, batch, _), (directions, width, _) = call.shape(0), call.shape(2)
     return [(length, directions, batch, width), (directions, batch, width), (directions, batch, width)]
 

@@ -5,28 +5,28 @@ import math
 import onnx_ir as ir
 
 from ...graph.facts import Fact, fact
-from ...graph.infer.call import Call, Inferred
+from ...graph.infer.call import Inferred, NodeCall
 from ...graph.infer.compute import product_shape, same_shape
 from ...graph.nodes import optional
 from ..releases import Version
-from .expansion import Builder
+from .expansion import ExpansionBuilder
 from .record import F16, F32, F32_F16, F64, FLOATS, INT32, UP_TO_F32, Form, Operator
 
 
-def _skip_norm_shape(call: Call) -> Inferred:
+def _skip_norm_shape(call: NodeCall) -> Inferred:
     return [call.shape(), Fact(ir.DataType.FLOAT), Fact(ir.DataType.FLOAT), call.shape()]
 
 
-def _embedding_shape(call: Call) -> Inferred:
+def _embedding_shape(call: NodeCall) -> Inferred:
     hidden = Fact(call.fact(2).dtype, (*call.shape(), call.shape(2)[1]))
     return [hidden, Fact(INT32, call.shape()[:1]), hidden]
 
 
-def weight_product_shape(call: Call) -> Inferred:
+def weight_product_shape(call: NodeCall) -> Inferred:
     return product_shape(call, call.shape(0), call.shape(1))
 
 
-def gemm_fast_gelu(g: Builder) -> list[ir.Value]:
+def gemm_fast_gelu(g: ExpansionBuilder) -> list[ir.Value]:
     x = g.plus(g("MatMul", g.wide(g.input(0)), g.wide(g.input(1))), g.optional(2))
     inner = g("Mul", g("Add", x, g("Mul", g("Pow", x, 3.0), 0.044715)), math.sqrt(2 / math.pi))
     return [g.narrow(g("Mul", g("Mul", x, 0.5), g("Add", g("Tanh", inner), 1.0)))]

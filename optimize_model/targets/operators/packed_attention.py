@@ -6,13 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph.facts import Fact
-from ...graph.infer.call import Call, Inferred
+from ...graph.infer.call import Inferred, NodeCall
 from .attention import masked_softmax, merged_last_axes, projecting_shape, split_heads
-from .expansion import Builder, size
+from .expansion import ExpansionBuilder, size
 from .record import F32_F16, INT32, Operator
 
 
-def remove_padding(g: Builder) -> list[ir.Value]:
+def remove_padding(g: ExpansionBuilder) -> list[ir.Value]:
     x = g.input(0)
     g.need_rank(x, 3)
     g.need_rank(g.input(1), 1)
@@ -24,12 +24,12 @@ def remove_padding(g: Builder) -> list[ir.Value]:
     return [g("Gather", g("Flatten", x, axis=2), kept), *(g.cast(count, ir.DataType.INT32) for count in counts)]
 
 
-def restore_padding(g: Builder) -> list[ir.Value]:
+def restore_padding(g: ExpansionBuilder) -> list[ir.Value]:
     g.need_rank(g.input(0), 2)
     return [g.narrow(_padded(g, g.wide(g.input(0)), g.input(1)))]
 
 
-def packed_attention(g: Builder) -> list[ir.Value]:
+def packed_attention(g: ExpansionBuilder) -> list[ir.Value]:
     tokens, weights = g.input(0), g.input(1)
     g.need_rank(tokens, 2)
     projected = g.plus(g("MatMul", g.wide(tokens), g.wide(weights)), g.input(2))
@@ -41,7 +41,7 @@ def packed_attention(g: Builder) -> list[ir.Value]:
     return [_attend_packed(g, q, k, v, first_slot=3)]
 
 
-def packed_multi_head_attention(g: Builder) -> list[ir.Value]:
+def packed_multi_head_attention(g: ExpansionBuilder) -> list[ir.Value]:
     if g.optional(1) is None:
         g.need_rank(g.input(0), 4)
         parts = [g("Flatten", g("Gather", g.wide(g.input(0)), index, axis=2)) for index in range(3)]
@@ -58,7 +58,7 @@ def packed_multi_head_attention(g: Builder) -> list[ir.Value]:
     return [_attend_packed(g, q, k, v, first_slot=4)]
 
 
-def _attend_packed(g: Builder, q: ir.Value, k: ir.Value, v: ir.Value, first_slot: int) -> ir.Value:
+def _attend_packed(g: ExpansionBuilder, q: ir.Value, k: ir.Value, v: ir.Value, first_slot: int) -> ir.Value:
     offsets, cumulative, bias = g.input(first_slot), g.input(first_slot + 1), g.optional(first_slot + 2)
     token_count = g.sizes(q, 0)
     q, k, v = (split_heads(g, _padded(g, part, offsets)) for part in (q, k, v))
@@ -75,16 +75,16 @@ def _attend_packed(g: Builder, q: ir.Value, k: ir.Value, v: ir.Value, first_slot
     return g.narrow(g("Gather", g("Flatten", result, axis=2), _places(g, offsets, token_count)))
 
 
-def _real_tokens(g: Builder, lengths: ir.Value, width: ir.Value) -> ir.Value:
+def _real_tokens(g: ExpansionBuilder, lengths: ir.Value, width: ir.Value) -> ir.Value:
     return g("Less", g("Range", 0, g("Squeeze", width, [0]), 1), g("Unsqueeze", lengths, [1]))
 
 
-def _places(g: Builder, offsets: ir.Value, token_count: ir.Value) -> ir.Value:
+def _places(g: ExpansionBuilder, offsets: ir.Value, token_count: ir.Value) -> ir.Value:
     """Where each packed token lies in the flattened padded batch."""
     return g("Slice", g("Reshape", g.cast(offsets, ir.DataType.INT64), [-1]), [0], token_count)
 
 
-def _padded(g: Builder, tokens: ir.Value, offsets: ir.Value) -> ir.Value:
+def _padded(g: ExpansionBuilder, tokens: ir.Value, offsets: ir.Value) -> ir.Value:
     """(n,D) to (B,S,D), with zeros at the padding."""
     g.need_rank(offsets, 2)
     width = g.sizes(tokens, 1)
@@ -93,16 +93,16 @@ def _padded(g: Builder, tokens: ir.Value, offsets: ir.Value) -> ir.Value:
     return g("Reshape", flat, g.join(g("Shape", offsets), width))
 
 
-def _removed_shape(call: Call) -> Inferred:
+def _removed_shape(call: NodeCall) -> Inferred:
     batch, length, width = call.shape()
     return [call.filled([None, width]), Fact(INT32, (batch, length)), Fact(INT32, (batch + 1,)), Fact(INT32, (1,))]
 
 
-def _restored_shape(call: Call) -> Inferred:
+def _restored_shape(call: NodeCall) -> Inferred:
     return (*call.shape(1), call.shape()[1])
 
 
-def _multi_head_shape(call: Call) -> Inferred:
+def _multi_head_shape(call: NodeCall) -> Inferred:
     query = call.shape()
     return (query[0], query[1] * query[3]) if len(query) == 4 else (query[0], call.shape(2)[1])
 

@@ -5,11 +5,11 @@ import math
 import onnx_ir as ir
 
 from ...graph import facts
-from ...graph.infer.call import Call, Inferred
+from ...graph.infer.call import Inferred, NodeCall
 from ...graph.infer.compute import product_shape, same_shape
 from ...graph.nodes import attribute, need
 from .attention import masked_softmax, merged_last_axes, split_heads
-from .expansion import Builder, size, stored
+from .expansion import ExpansionBuilder, size, stored
 from .record import F32_F16, INT8, Operator
 
 _COLUMN_MAJOR, _ROW_MAJOR = 0, 1
@@ -17,23 +17,23 @@ _TILE = 16
 _MAX_LENGTH = 2048
 
 
-def quantize_with_order(g: Builder) -> list[ir.Value]:
+def quantize_with_order(g: ExpansionBuilder) -> list[ir.Value]:
     _need_orders(g, order_input=_ROW_MAJOR, order_output=_ROW_MAJOR)
     return [_int8(g, g.wide(g.input(0)), g.input(1))]
 
 
-def dequantize_with_order(g: Builder) -> list[ir.Value]:
+def dequantize_with_order(g: ExpansionBuilder) -> list[ir.Value]:
     _need_orders(g, order_input=_ROW_MAJOR, order_output=_ROW_MAJOR)
     g.need(g.integer("to") in (ir.DataType.FLOAT, ir.DataType.FLOAT16), "gives only float32 or float16")
     return [g.cast(_real(g, 0, 1), ir.DataType(g.integer("to")))]
 
 
-def gelu(g: Builder) -> list[ir.Value]:
+def gelu(g: ExpansionBuilder) -> list[ir.Value]:
     g.need(g.attributes.get_int("order_X") == g.attributes.get_int("order_Y"), "needs order_X = order_Y")
     return [_int8(g, g.gelu(_real(g, 0, 1)), g.input(2))]
 
 
-def layer_normalization(g: Builder) -> list[ir.Value]:
+def layer_normalization(g: ExpansionBuilder) -> list[ir.Value]:
     orders = {g.attributes.get_int(name, _ROW_MAJOR) for name in ("order_X", "order_Y")}
     g.need(orders == {_ROW_MAJOR}, "needs row-major input and output")
     g.need_rank(g.input(0), 3)
@@ -42,7 +42,7 @@ def layer_normalization(g: Builder) -> list[ir.Value]:
     return [_int8(g, g.plus(scaled, g.optional(3)), g.input(4))]
 
 
-def matmul(g: Builder) -> list[ir.Value]:
+def matmul(g: ExpansionBuilder) -> list[ir.Value]:
     _need_orders(g, order_A=_ROW_MAJOR, order_B=_COLUMN_MAJOR, order_Y=_ROW_MAJOR)
     for slot in (0, 2):
         g.need_rank(g.input(slot), 2, 3)
@@ -55,7 +55,7 @@ def matmul(g: Builder) -> list[ir.Value]:
     return [_int8(g, y, g.input(4))]
 
 
-def attention(g: Builder) -> list[ir.Value]:
+def attention(g: ExpansionBuilder) -> list[ir.Value]:
     _need_orders(g, order_input=_ROW_MAJOR, order_weight=_COLUMN_MAJOR, order_output=_ROW_MAJOR)
     x, mask, heads = g.input(0), g.input(17), g.integer("num_heads")
     widths = list(g.attributes.get_ints("qkv_hidden_sizes", []))
@@ -84,7 +84,7 @@ def attention(g: Builder) -> list[ir.Value]:
     return [_int8(g, result, g.input(16))]
 
 
-def _linear(g: Builder, *, weight: int, weight_scale: int, bias: int) -> ir.Value:
+def _linear(g: ExpansionBuilder, *, weight: int, weight_scale: int, bias: int) -> ir.Value:
     """Input 0 times a weight that is declared (K,N) but stored column by column."""
     declared = g.wide(g.input(weight))
     shape = g.join(g("Slice", g("Shape", declared), [0], [-2]), g.sizes(declared, -1, -2))
@@ -92,24 +92,24 @@ def _linear(g: Builder, *, weight: int, weight_scale: int, bias: int) -> ir.Valu
     return g.plus(g("Mul", product, g("Mul", g.input(1), g.input(weight_scale))), g.optional(bias))
 
 
-def _real(g: Builder, slot: int, scale: int) -> ir.Value:
+def _real(g: ExpansionBuilder, slot: int, scale: int) -> ir.Value:
     return g("Mul", g.wide(g.input(slot)), g.input(scale))
 
 
-def _int8(g: Builder, value: ir.Value, scale: ir.Value) -> ir.Value:
+def _int8(g: ExpansionBuilder, value: ir.Value, scale: ir.Value) -> ir.Value:
     return g.cast(g("Clip", g("Round", g("Div", value, scale)), -128.0, 127.0), ir.DataType.INT8)
 
 
-def _rounded(g: Builder, value: ir.Value, scale: ir.Value) -> ir.Value:
+def _rounded(g: ExpansionBuilder, value: ir.Value, scale: ir.Value) -> ir.Value:
     return g("Mul", g.wide(_int8(g, value, scale)), scale)
 
 
-def _need_orders(g: Builder, **orders: int) -> None:
+def _need_orders(g: ExpansionBuilder, **orders: int) -> None:
     for name, order in orders.items():
         g.need(g.integer(name) == order, f"needs {name} = {order}")
 
 
-def _need_constant(g: Builder, slot: int, *ranks: int) -> None:
+def _need_constant(g: ExpansionBuilder, slot: int, *ranks: int) -> None:
     if (value := g.optional(slot)) is not None:
         tensor = stored(value)
         fits = tensor is not None and len(tensor.shape) in ranks
@@ -124,11 +124,11 @@ def _tile_limits(node: ir.Node) -> None:
     need(fits, "QOrderedAttention takes lengths that are multiples of 16, up to 2048")
 
 
-def _product_shape(call: Call) -> Inferred:
+def _product_shape(call: NodeCall) -> Inferred:
     return product_shape(call, call.shape(0), call.shape(2))
 
 
-def _attention_shape(call: Call) -> Inferred:
+def _attention_shape(call: NodeCall) -> Inferred:
     return (*call.shape()[:2], call.attribute("qkv_hidden_sizes")[2])
 
 

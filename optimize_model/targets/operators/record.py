@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ...graph.infer.call import ShapeRule
 from ..releases import OLDEST, Version
-from .expansion import Builder
+from .expansion import ExpansionBuilder
 
 Types = tuple[ir.DataType, ...]
 
@@ -52,7 +52,7 @@ class Operator:
     """None where `graph/infer` has the rule."""
     limits: Callable[[ir.Node], None] | None = None
     """Raises `Refusal` for sizes that the kernel does not take."""
-    expansion: Callable[[Builder], Sequence[ir.Value] | None] | None = None
+    expansion: Callable[[ExpansionBuilder], Sequence[ir.Value] | None] | None = None
     """The same in operators that the CPU runs, for verification without a GPU. It shares no code with the fusion."""
     attention_bias: int | None = None
     """The input that takes an additive mask."""

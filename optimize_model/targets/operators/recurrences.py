@@ -1,6 +1,6 @@
 """Linear recurrences, and the layers around them."""
 
-from ...graph.infer.call import Call, Inferred
+from ...graph.infer.call import Inferred, NodeCall
 from ...graph.infer.compute import same_shape
 from ...graph.infer.neutral import recurrence_shapes, short_convolution_shapes
 from ..releases import NEWEST, Version
@@ -16,7 +16,7 @@ def state_fits_cuda(key_size: int, value_size: int) -> bool:
     return by_column or (key_size * value_size + key_size + largest <= _SHARED_FLOATS and largest <= 1024)
 
 
-def _linear_attention_shape(call: Call) -> Inferred:
+def _linear_attention_shape(call: NodeCall) -> Inferred:
     return recurrence_shapes(call, call.attribute("kv_num_heads"), call.attribute("q_num_heads"))
 
 

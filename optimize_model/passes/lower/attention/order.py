@@ -39,7 +39,7 @@ rules = RuleSet()
 _FLASH_QUERIES = 128
 
 
-class Choice(NamedTuple):
+class Preference(NamedTuple):
     candidate: Callable[[Description], list[ir.Value]]
     when: Callable[[Description], object] = lambda block: True
     """Whether the candidate deserves this place in the order. It says nothing of what is legal."""
@@ -89,29 +89,32 @@ def _has_separated_lengths(block: Description) -> bool:
     return block.has_lengths and not block.is_merged
 
 
-_SINK_KEY = Choice(with_sink_key, when=lambda block: block.sinks)
-_NATIVE_WINDOW = Choice(grouped, when=lambda block: block.window or block.sinks)
-_REPEATING = Choice(repeating, when=lambda block: not block.softcap)
+_SINK_KEY = Preference(with_sink_key, when=lambda block: block.sinks)
+_NATIVE_WINDOW = Preference(grouped, when=lambda block: block.window or block.sinks)
+_REPEATING = Preference(repeating, when=lambda block: not block.softcap)
 
 ORDERS = {
     "cpu": (
         _NATIVE_WINDOW,
         _SINK_KEY,
-        Choice(multi_head, when=_is_long_and_unmasked),
-        *map(Choice, (projecting, multi_head, grouped, standard, with_groups_as_queries)),
+        Preference(multi_head, when=_is_long_and_unmasked),
+        *map(Preference, (projecting, multi_head, grouped, standard, with_groups_as_queries)),
         _REPEATING,
     ),
     "cuda": (
-        Choice(grouped, when=_is_grouped_without_bias),
+        Preference(grouped, when=_is_grouped_without_bias),
         _SINK_KEY,
-        Choice(with_aligned_keys, when=_must_be_fused_with_its_bias),
-        *(Choice(standard, when) for when in (_must_be_fused_in_float32, _has_aligned_keys, _has_separated_lengths)),
-        *map(Choice, (projecting, multi_head, standard, grouped)),
+        Preference(with_aligned_keys, when=_must_be_fused_with_its_bias),
+        *(
+            Preference(standard, when)
+            for when in (_must_be_fused_in_float32, _has_aligned_keys, _has_separated_lengths)
+        ),
+        *map(Preference, (projecting, multi_head, standard, grouped)),
         _REPEATING,
-        Choice(with_aligned_keys, when=lambda block: not block.softcap and not block.is_unmasked),
+        Preference(with_aligned_keys, when=lambda block: not block.softcap and not block.is_unmasked),
     ),
-    "web": (_SINK_KEY, *map(Choice, (projecting, multi_head, standard, with_groups_as_queries)), _REPEATING),
-    "onnx": (_SINK_KEY, Choice(standard)),
+    "web": (_SINK_KEY, *map(Preference, (projecting, multi_head, standard, with_groups_as_queries)), _REPEATING),
+    "onnx": (_SINK_KEY, Preference(standard)),
 }
 
 

@@ -18,12 +18,11 @@ def next_step(call: Call, outcomes: list[Outcome]) -> str | None:
     if tradeoffs.tolerance(result.config):
         return None
     target, within = target_of(result.config), "within a loss that it measures"
+    is_text = result.model_type in ("bert", "bart", "gpt") and "Conv" not in result.before.operators
+    has_tokenizer = is_text and Settings.beside(Path(outcome.input)).find("tokenizer.json")
+    flags = "--fastest" if has_tokenizer or call.request.data is not None else "--fastest --data SAMPLES"
     if target.on_gpu:
-        return f"--fastest would try float16, {within}"
+        return f"{flags} would try float16, {within}"
     if target.in_browser or any("Quantize" in name or "NBits" in name for name in result.before.operators):
         return None
-    is_text = result.model_type in ("bert", "bart", "gpt") and "Conv" not in result.before.operators
-    places = filter(None, [Path(outcome.input), outcome.output])  # An input on the hub is no path.
-    has_tokenizer = is_text and any(Settings.beside(place).find("tokenizer.json") for place in places)
-    flags = "--fastest" if has_tokenizer or call.request.data is not None else "--fastest --data SAMPLES"
     return f"{flags} is likely to run {'2x to 3x' if is_text else '1.5x to 2.5x'} as fast as the original, {within}"

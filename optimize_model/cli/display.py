@@ -113,7 +113,7 @@ class Display(Terminal):
         for note in result["coded_notes"]:
             if note["level"] == "note" and (self._verbose or note["code"] not in _DETAILS):
                 self._line("note", note["text"])
-        self._verification(result["verification"], "--quantize" in result["changes"])
+        self._verification(result["verification"], not {"--quantize", "--kv-cache"}.isdisjoint(result["changes"]))
         if accuracy := result["accuracy"]:
             self.accuracy(accuracy)
             for layer in accuracy["costliest_layers"] if self._verbose else ():

@@ -168,7 +168,7 @@ def _admit_unmeasured(build: Build, result: Result, obstacle: str) -> None:
     """That a quantized model runs is no verification."""
     text = f"{NOT_MEASURED}: {obstacle}"
     result.coded_notes.append(warning("accuracy-not-measured", text))
-    if build.config.quantize and result.verification.status == "passed":
+    if tradeoffs.rounds_to_integers(build.config) and result.verification.status == "passed":
         reason = "; ".join(filter(None, [text, result.verification.reason]))
         result.verification = replace(result.verification, status="unverified", reason=reason)
 

@@ -23,6 +23,8 @@ _OPPOSITES = {
 
 def stored_configs(stored: Path | Config, flags: Config, arguments: Mapping[str, Any]) -> dict[Path | None, Config]:
     """`flags` and `arguments` are those given beside --config. They may repeat it, and must not change it."""
+    if not isinstance(stored, Path | Config):
+        raise OptionError(f"config takes a path or a result's config, and not a {type(stored).__name__}")
     configs, options = ({None: stored}, {}) if isinstance(stored, Config) else _read(stored)
     for name, value in vars(flags).items():
         # A Config holds what became of a flag, so that of the report's own command may differ from it.

@@ -125,6 +125,11 @@ def tolerance(config: Config) -> float | None:
     return max(filter(None, (tradeoff.tolerance for tradeoff in taken(config).values())), default=None)
 
 
+def rounds_to_integers(config: Config) -> bool:
+    """Generated inputs then show only that the model runs."""
+    return bool(config.quantize or config.kv_cache)
+
+
 def exact(config: Config) -> Config:
     """The same rewrites in full precision."""
     return replace(

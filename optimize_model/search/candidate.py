@@ -134,7 +134,7 @@ class Candidate:
         is_asked = request.data is not None or request.max_loss is not None or request.fastest
         if is_asked and any(map(tradeoffs.tolerance, configs)):
             return True
-        return request.verify and any(config.quantize or config.kv_cache for config in configs)
+        return request.verify and any(map(tradeoffs.rounds_to_integers, configs))
 
     def loss(self, split: Split) -> Measurement:
         """Of the whole job, on the files that would be shipped. Raises Mismatch and OutOfMemory."""

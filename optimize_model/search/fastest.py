@@ -82,9 +82,10 @@ class Fastest:
     def lower_precision(self, start: Candidate) -> Iterator[Candidate]:
         original = start.builds[-1].original
         if not start.meter.has("validation") or not start.meter.has("held-out"):
+            form = "float16" if original.target.on_gpu else "int8, which often doubles the speed on a CPU"
             text = (
                 f"--fastest stays exact, since no loss can be measured: {start.meter.obstacle or 'too little --data'}; "
-                "with a few dozen real inputs as --data it tries int8, which often doubles the speed on a CPU"
+                f"with a few dozen real inputs as --data it tries {form}"
             )
             original.notes.append(Note("fastest-needs-data", text))
             return

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..measure.loss import Accuracy
 from ..measure.sameness.result import Mismatch
 from ..notes import Note, warning
+from ..passes.tradeoffs import rounds_to_integers
 from ..runtime.process import OutOfMemory
 from .candidate import Candidate
 
@@ -32,7 +33,7 @@ def held_out_finding(best: Candidate) -> Finding:
         found = best.loss("held-out")
     except (Mismatch, OutOfMemory) as error:
         # Other flags have passed a close comparison, and may narrow the inputs that the model takes.
-        is_broken = isinstance(error, Mismatch) and any(build.config.quantize for build in best.builds)
+        is_broken = isinstance(error, Mismatch) and any(rounds_to_integers(build.config) for build in best.builds)
         refusal = f"the accuracy cannot be measured: {error}" if is_broken or request.max_loss else None
         return Finding(obstacle=str(error), refusal=refusal)
     refusal, lack = None, found.lacking_evidence(request.max_loss)

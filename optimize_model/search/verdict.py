@@ -35,7 +35,7 @@ def comparison(config: Config) -> Comparison:
         context_length=config.context_length,
         axes_renamed=config.dynamic_axes,
         # On generated inputs, single elements of a sound int8 model move by half their range.
-        on_average=bool(config.quantize or config.kv_cache),
+        on_average=tradeoffs.rounds_to_integers(config),
     )
 
 
@@ -50,7 +50,7 @@ def judge(build: Build) -> Judgement:
             "verify it where that one is"
         )
         return Judgement(Verification("unverified", reason))
-    if build.config.quantize or build.config.kv_cache:
+    if tradeoffs.rounds_to_integers(build.config):
         return _quantized(build)
     reference = original.reference(comparison(build.config))
     verdict = reference.check(build.path)

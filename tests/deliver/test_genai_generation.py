@@ -157,6 +157,11 @@ def test_flags_that_do_not_fit_write_nothing(flags, reason, tmp_path, monkeypatc
     assert (reason in outcome.stderr, (tmp_path / "new").exists()) == (True, False)
 
 
+def test_an_int8_cache_whose_loss_is_not_measured_is_not_verified():
+    result = optimize(decoder(), options=FusionOptions(genai=True, kv_cache="int8"))
+    assert result.verification.status == "unverified" and "accuracy-not-measured" in codes(result)
+
+
 def test_an_int8_cache_serves_a_prompt_a_batch_and_beams(tmp_path):
     source = export(tmp_path / "export", model := decoder(turn=COUNTED + rope()))
     folder, notes = made(source, verify=True, kv_cache="int8")

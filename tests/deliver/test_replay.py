@@ -7,7 +7,7 @@ from decoder_graphs import whisper
 from harness import BERT
 from storage_models import save
 
-from optimize_model import FusionOptions, optimize
+from optimize_model import FusionOptions, OptionError, optimize
 from optimize_model.config import Config, Step
 
 
@@ -16,6 +16,11 @@ def test_a_config_survives_json():
         disable=["b", "a"], quantize="int8", left_out=[Step("gelu", "Erf 'e'")], level=3, external_data=".data"
     )
     assert Config.from_json(json.loads(json.dumps(config.to_json()))) == config
+
+
+def test_a_config_of_another_type_is_refused():
+    with pytest.raises(OptionError, match="not a dict"):
+        optimize(small(), config={"float16": True})
 
 
 def test_a_report_gives_each_model_of_a_folder_its_own_config(tmp_path):

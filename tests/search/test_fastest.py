@@ -1,10 +1,11 @@
 import json
 
+import numpy as np
 import onnx
 import pytest
 from command import call, refusal, reported, small
 from data_files import export, text_file, translator, with_words
-from harness import codes
+from harness import codes, model_of
 from storage_models import save
 
 from optimize_model import FusionOptions, optimize
@@ -102,6 +103,13 @@ def test_a_draft_does_not_speculate_itself(clock, tmp_path):
     assert [result.models[str(path)].config.speculate for path in (model, draft)] == [True, False]
 
 
+def test_convolutions_are_calibrated_though_plain_int8_is_within_the_bound(clock):
+    clock["calibrated"] = -30
+    model = model_of("g (float[B,64,8,8] x) => (float[B,128,6,6] y) { y = Conv(x, w) }", w=(128, 64, 3, 3))
+    data = [{"x": x} for x in np.random.default_rng(0).standard_normal((32, 1, 64, 8, 8), np.float32)]
+    assert "QLinearConv" in optimize(model, max_loss=0.1, data=data, verify=False).after.operators
+
+
 def test_a_pooling_that_masks_lets_the_padding_go(clock, encoder):
     (encoder.parent / "1_Pooling").mkdir()
     (encoder.parent / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
@@ -153,6 +161,7 @@ def test_a_genai_folder_is_timed_for_real_and_speculates(tmp_path, monkeypatch):
 def test_a_plain_run_ends_with_what_fastest_may_gain(encoder, tmp_path):
     assert call(encoder, "--dry-run", "--no-verify").stdout.splitlines()[-1].startswith("next: --fastest is likely")
     assert "--fastest --data" in call(save(small(), tmp_path / "m.onnx"), "--dry-run").stdout
+    assert "--fastest --data" in call(tmp_path / "m.onnx", "--dry-run", "--no-verify", "--target", "cuda").stdout
     assert "next:" not in call(encoder, "--dry-run", "--no-verify", "--float16").stdout
     assert "pass that too" in refusal(call(encoder, "--dry-run", "--plot", "p.svg"), 2)
     assert "end its name" in refusal(call(encoder, "--dry-run", "--fastest", "--plot", encoder), 2)

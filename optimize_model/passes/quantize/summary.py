@@ -55,9 +55,9 @@ def mention_floats(program: Program, before: Collection[ir.Value], flag: str, *,
         if weight.uses():
             left[_reader(weight).op_type] += _size(weight)
     if notable := [f"{size / total:.0%} in {name}" for name, size in left.most_common() if size > _NOTABLE * total]:
-        has_kernel = left["Conv"] > _NOTABLE * total and not has_data and program.target.is_tuned_for_cpu
-        advice = "; with --data, convolutions are quantized too" if has_kernel else ""
-        program.note("weights-in-floats", f"{flag}: of all weights, {', '.join(notable)} stay in floats{advice}")
+        program.note("weights-in-floats", f"{flag}: of all weights, {', '.join(notable)} stay in floats")
+    if left["Conv"] > _NOTABLE * total and not has_data and program.target.is_tuned_for_cpu:
+        program.note("convolutions-in-floats", f"{flag}: convolutions are quantized only when calibrated on --data")
 
 
 def float_weights(program: Program) -> list[ir.Value]:

@@ -25,7 +25,7 @@ from optimize_model import OptionError, optimize
 from optimize_model.graph.driver import rewrite
 from optimize_model.graph.program import Program
 from optimize_model.measure.sameness import Comparison, Reference
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.storage import load_model
 from optimize_model.targets import CPU
 from optimize_model.targets.oldest import operator_requirements, settle_oldest

@@ -34,7 +34,8 @@ from optimize_model.inputs.scenarios import Scenario, fit
 from optimize_model.measure.sameness import Comparison, Reference
 from optimize_model.measure.sameness.difference import DifferenceTally
 from optimize_model.measure.sameness.result import Mismatch
-from optimize_model.models.signature import Role, read_signature
+from optimize_model.models.roles import read_signature
+from optimize_model.models.signature import Role
 from optimize_model.runtime.feeds import Sample
 from optimize_model.storage import load_model
 from optimize_model.targets import CPU

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from optimize_model.config import Config
 from optimize_model.inputs.sampling import sampled_outputs
 from optimize_model.measure.sameness import Reference
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.passes.actions import Actions
 from optimize_model.passes.rewriting import rewrite_model
 from optimize_model.passes.tradeoffs import settled

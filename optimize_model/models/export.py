@@ -14,8 +14,9 @@ import onnx
 
 from ..errors import InputError
 from ..storage import load_model
+from .roles import read_signature
 from .settings import Settings, read_json
-from .signature import Signature, read_signature
+from .signature import Signature
 
 Source = Path | onnx.ModelProto
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..models.export import Duty, Export, Part, Source
-from ..models.signature import Axis, Role, Signature, read_signature
+from ..models.roles import read_signature
+from ..models.signature import Axis, Role, Signature
 from ..storage import load_model
 from ..targets import CPU, Target
 from .decoding import Decoding, LoadedGraph

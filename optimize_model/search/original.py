@@ -23,7 +23,7 @@ from ..measure.sameness import Comparison, Reference
 from ..measure.timing import Stopwatch
 from ..models.export import Part, Source
 from ..models.figures import Figures
-from ..models.signature import read_signature
+from ..models.roles import read_signature
 from ..notes import Note
 from ..passes.rewriting import collector_paused
 from ..progress import Progress

@@ -26,7 +26,7 @@ from optimize_model import optimize
 from optimize_model.fusions.census import Tally
 from optimize_model.fusions.recurrences.formula import run_node
 from optimize_model.measure.sameness import Comparison
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.storage import load_model
 
 CHUNKED = delta_chunks()

@@ -16,7 +16,7 @@ from optimize_model.graph.facts import fact
 from optimize_model.graph.program import Program
 from optimize_model.graph.sizes import Sizes
 from optimize_model.inputs.samples import Restrictions, sample_sets
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.storage import load_model
 from optimize_model.targets import CPU
 

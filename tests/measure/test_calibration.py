@@ -227,7 +227,7 @@ def test_a_1d_convolution_with_an_odd_number_of_channels(tmp_path):
 def test_convolutions_stay_in_floats_on_cuda_and_without_data(tmp_path):
     model = network("y = Conv(x, u)", u=(128, 64, 3, 3))
     assert not convolved(model, tmp_path, target="cuda")["QLinearConv"]
-    assert any("with --data" in note for note in rewritten(model, quantize="int8").notes)
+    assert "convolutions-in-floats" in rewritten(model, quantize="int8").codes
 
 
 def test_outputs_at_padding_do_not_fail_a_calibrated_model(tmp_path):

@@ -8,7 +8,7 @@ from small_graphs import graph
 from optimize_model import optimize
 from optimize_model.graph.rule import RuleSet
 from optimize_model.measure.sameness import Comparison
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.passes import table
 from optimize_model.storage import load_model
 

@@ -6,7 +6,7 @@ import pytest
 from harness import EXPORTS, model_of, rewritten
 
 from optimize_model.measure.sameness import Comparison, Reference
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.storage import load_model
 from optimize_model.targets import CPU
 

@@ -7,7 +7,7 @@ from harness import BERT, EXPORTS
 
 from optimize_model import optimize
 from optimize_model.measure.timing import NotTimed, Stopwatch, Workload, benchmark
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.runtime import session as runtime
 from optimize_model.storage import load_model
 from optimize_model.targets import CPU, Target

@@ -11,7 +11,7 @@ from harness import EXPORTS, verify
 from optimize_model.errors import InputError
 from optimize_model.measure.sameness import Comparison, Reference
 from optimize_model.measure.sameness.positions import sighted
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.runtime import session as runtime
 from optimize_model.storage import load_model
 from optimize_model.targets import CPU

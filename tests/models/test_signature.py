@@ -11,7 +11,8 @@ import pytest
 from harness import EXPORTS
 
 from optimize_model.inputs.samples import Restrictions, sample_sets
-from optimize_model.models.signature import Role, read_signature
+from optimize_model.models.roles import read_signature
+from optimize_model.models.signature import Role
 from optimize_model.storage import load_model
 
 

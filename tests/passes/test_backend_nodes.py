@@ -14,7 +14,7 @@ from harness import session_of
 from onnx.backend.test.loader import load_model_tests
 
 from optimize_model.config import Config
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.passes.actions import Actions
 from optimize_model.passes.rewriting import rewrite_model
 from optimize_model.storage import load_model, stage

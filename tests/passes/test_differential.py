@@ -21,7 +21,7 @@ from random_graphs import RandomGraph
 from optimize_model import InputError, OptionError, optimize
 from optimize_model.inputs.samples import draw, nudged
 from optimize_model.inputs.scenarios import Scenario, fit
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.runtime.feeds import Sample
 from optimize_model.runtime.process import Refused, process
 from optimize_model.runtime.session import Session

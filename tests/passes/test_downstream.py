@@ -9,7 +9,7 @@ from onnxruntime.quantization import CalibrationDataReader, quantize_dynamic, qu
 from optimize_model import optimize
 from optimize_model.inputs.samples import Restrictions
 from optimize_model.inputs.sampling import accepted_runs
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.runtime.session import Session
 from optimize_model.storage import load_model
 

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from ...models.decoders import cannot_run
-from ...models.signature import Input, Role, Signature, read_signature
+from ...models.roles import read_signature
+from ...models.signature import Input, Role, Signature
 
 FRAMES = 3000
 """GenAI takes no other number of mel frames."""

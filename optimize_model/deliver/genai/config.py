@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from ...graph.declared import declared_shape
 from ...models.decoders import BUFFERS, CAPACITY, WINDOW_CAPACITY, cannot_run, ports_of
+from ...models.roles import read_signature
 from ...models.settings import Settings
-from ...models.signature import read_signature
 from ...models.usage import Usage
 from ...notes import Note
 from ...passes.kv_cache import CONTEXT_LENGTH

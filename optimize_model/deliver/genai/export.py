@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ...errors import OptionError
 from ...models.decoders import EXPORT_AGAIN, cannot_run
+from ...models.roles import read_signature
 from ...models.settings import Settings
-from ...models.signature import Kind, Role, Signature, read_signature
+from ...models.signature import Kind, Role, Signature
 from ...storage import load_model
 from ..folders import Folder
 

@@ -19,8 +19,9 @@ from ...measure.sameness import Verification, under_genai
 from ...models.decoders import cannot_run, ports_of
 from ...models.export import Duty, Export, Part, Source
 from ...models.figures import Figures
+from ...models.roles import read_signature
 from ...models.settings import Settings
-from ...models.signature import Role, read_signature
+from ...models.signature import Role
 from ...notes import Note, warning
 from ...passes.rewriting import target_of
 from ...progress import Progress

@@ -10,7 +10,8 @@ from ...errors import OptionError
 from ...graph.declared import declared_shape
 from ...models.decoders import ports_of, speculation_obstacle
 from ...models.export import Export
-from ...models.signature import Role, read_signature
+from ...models.roles import read_signature
+from ...models.signature import Role
 from ...notes import Note
 
 # Shorter matches guess wrongly so often that they slow ordinary chat, and longer runs gain nothing more.

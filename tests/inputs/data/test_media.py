@@ -12,8 +12,8 @@ from optimize_model.inputs.data.audio import features_of
 from optimize_model.inputs.data.examples import Example
 from optimize_model.inputs.data.image_settings import resized_and_kept, understood
 from optimize_model.inputs.data.images import pixels_of
+from optimize_model.models.roles import read_signature
 from optimize_model.models.settings import Settings
-from optimize_model.models.signature import read_signature
 from optimize_model.storage import load_model
 
 WHISPER = {"sampling_rate": 16000, "feature_size": 80, "n_fft": 400, "hop_length": 160, "chunk_length": 1}

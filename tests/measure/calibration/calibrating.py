@@ -4,7 +4,7 @@ import numpy as np
 
 from optimize_model.config import Config
 from optimize_model.measure.calibration import Probes, calibrate
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.passes.actions import Actions
 from optimize_model.passes.rewriting import before_quantizing, rewrite_model
 from optimize_model.progress import Progress

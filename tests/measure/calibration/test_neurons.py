@@ -9,7 +9,7 @@ from optimize_model.config import Config
 from optimize_model.measure.calibration import Probes, order_neurons
 from optimize_model.measure.calibration.neurons import drops
 from optimize_model.measure.timing import Stopwatch
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.passes.actions import Actions
 from optimize_model.passes.prune.neurons import find_feed_forwards
 from optimize_model.passes.rewriting import before_quantizing, rewrite_model

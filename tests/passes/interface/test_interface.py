@@ -8,7 +8,7 @@ from small_graphs import graph
 
 from optimize_model.errors import OptionError
 from optimize_model.measure.sameness import Comparison
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.storage import load_model
 
 

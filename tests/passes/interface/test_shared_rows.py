@@ -8,7 +8,7 @@ from small_graphs import graph
 
 from optimize_model.inputs.samples import draw
 from optimize_model.inputs.scenarios import Scenario
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.storage import load_model
 
 LLAMA = EXPORTS / "llama-optimum-sdpa-op18.onnx"

@@ -10,7 +10,7 @@ from harness import EXPORTS, rewritten, session_of
 
 from optimize_model.measure.kv_peaks import kv_peaks
 from optimize_model.models.decoders import CAPACITY, LONGEST_RUN
-from optimize_model.models.signature import read_signature
+from optimize_model.models.roles import read_signature
 from optimize_model.runtime.feeds import Sample
 from optimize_model.storage import load_model
 

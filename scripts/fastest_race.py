@@ -11,6 +11,7 @@ import no_telemetry  # noqa: F401
 import argparse
 import json
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -21,7 +22,7 @@ from pathlib import Path
 
 import numpy as np
 from benchmark_report import Outcome, Row, draw_chart, markdown_table
-from contenders import ORIGINAL, OURS, THREADS, run_tool, time_interleaved
+from contenders import ORIGINAL, OURS, THREADS, time_interleaved
 from export_models import DEFAULT_FOLDER
 from race_jobs import ENTRIES, Entry, Job, Model, Translation
 
@@ -48,7 +49,8 @@ def turn(job: Job, model: Model) -> tuple[Callable[[], object], int]:
 def race(entry: Entry, folder: Path, rounds: int, output: Path) -> Row:
     job = entry.job(folder / entry.model, folder / "data")
     flags, started = [flag.replace("DATA", str(job.data)) for flag in entry.flags], time.perf_counter()
-    run_tool([sys.executable, "-m", "optimize_model", "--fastest", f"--threads={THREADS}", *flags, job.folder, output])
+    command = [sys.executable, "-m", "optimize_model", "--fastest", f"--threads={THREADS}", *flags, job.folder, output]
+    subprocess.run(command, stdout=sys.stderr, check=True)
     print(f"{entry.name}: the search took {time.perf_counter() - started:.0f} s", file=sys.stderr)
     models = {ORIGINAL: job.open(job.folder), OURS: job.open(output)}
     if job.rival:

@@ -152,12 +152,7 @@ def _judge(best: Candidate, outcomes: Mapping[Part, Outcome], results: dict[Buil
             raise VerificationError(subject + crash, result)
         if request.require_fused and result.shortfalls:
             raise NotFusedError(f"{subject}not fully optimized: {'; '.join(result.shortfalls)}", result)
-        if (
-            request.strict
-            and request.require_fused
-            and build.verdict.status == "unverified"
-            and not build.verdict.samples
-        ):
+        if request.strict and request.require_fused and not build.verdict.samples:
             raise VerificationError(f"{subject}--strict needs a result that ran, and {build.verdict.reason}", result)
     result.coded_notes += filter(None, [finding.warning])
     if finding.refusal:

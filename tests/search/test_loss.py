@@ -93,3 +93,5 @@ def test_a_strict_gate_on_fusion_needs_a_model_that_ran():
     assert optimize(model, require_fused=True).verification.status == "unverified"
     with pytest.raises(VerificationError, match="needs a result that ran"):
         optimize(model, require_fused=True, strict=True)
+    with pytest.raises(VerificationError, match="verification was turned off"):
+        optimize(small(), require_fused=True, strict=True, verify=False)

@@ -29,6 +29,7 @@ from .loaders import LOADERS
 from .plot import check_plot
 from .replay import stored_configs
 
+PathLike = str | os.PathLike[str]
 _PATHS = ("source", "output", "sample_inputs", "data", "report", "config", "plot", "draft")
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,9 +26,8 @@ from ..storage import check_writable, side_files, write_atomically
 from ..storage.parsing import reading
 from ..targets import Target
 from ..version import __version__
+from .call import PathLike
 from .report import SCHEMA, is_report
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """`optimize()`: the command, for Python."""
 
-import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -10,11 +9,9 @@ from ..config import Config, FusionOptions
 from ..errors import InternalError
 from ..measure.loss import Metric
 from ..progress import Progress
-from .call import Call
+from .call import Call, PathLike
 from .result import Result
 from .run import run
-
-PathLike = str | os.PathLike[str]
 
 
 def optimize(

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from ..models.export import Part
+from ..models.export import COMPONENTS, Part
 from ..models.settings import Settings
-from .loaders import COMPONENTS, LOADERS, embeds, reranks
+from .loaders import LOADERS, embeds, reranks
 
 # By the end of the architecture's name: Optimum's class, and transformers.js's task.
 _HEADS = {

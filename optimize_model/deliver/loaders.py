@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..errors import InputError
-from ..models.export import Part
+from ..models.export import COMPONENTS, Part
 from ..models.settings import Settings
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.md", "LICENSE*", "NOTICE*")
-COMPONENTS = "export.json"
 _SINGLE, _MERGED = ("model",), ("encoder_model", "decoder_model_merged")
 _SPLIT = ("encoder_model", "decoder_model", "decoder_with_past_model")
 _OLD_DECODER = ("decoder_model_merged",)

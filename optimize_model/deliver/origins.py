@@ -13,7 +13,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ..errors import InputError, OptimizeError, OptionError
-from ..models.export import Part
+from ..models.export import COMPONENTS, Part
 from ..models.settings import Settings
 from ..progress import Progress
 from ..storage import is_among, side_files
@@ -21,7 +21,7 @@ from .call import Call
 from .checkpoints import exporting, hub
 from .checkpoints.merging import merge
 from .folders import has_models
-from .loaders import COMPONENTS, LOADERS, SMALL_FILES, Loader, embeds, module_folders, reranks, small_files
+from .loaders import LOADERS, SMALL_FILES, Loader, embeds, module_folders, reranks, small_files
 from .report import Origin, is_report
 from .result import Outcome
 

@@ -19,6 +19,8 @@ from .settings import Settings, read_json
 from .signature import Signature
 
 Source = Path | onnx.ModelProto
+COMPONENTS = "export.json"
+"""Where transformers' exporter lists the graphs of a folder."""
 
 
 class Duty(StrEnum):
@@ -110,7 +112,7 @@ def exports_among(models: Iterable[Path]) -> list[Export]:
 def listed_beside(model: Path) -> dict[str, str]:
     """By their files, the components in the export.json of transformers' exporter. Other tools use that name too."""
     with contextlib.suppress(InputError, AttributeError, KeyError, TypeError):
-        components = read_json(model.with_name("export.json"))["components"]
+        components = read_json(model.with_name(COMPONENTS))["components"]
         return {component["file"]: name for name, component in components.items()}
     return {}
 

@@ -17,7 +17,7 @@ from ...config import Config
 from ...errors import OptionError, VerificationError
 from ...measure.sameness import Verification, under_genai
 from ...models.decoders import cannot_run, ports_of
-from ...models.export import Duty, Export, Part, Source
+from ...models.export import COMPONENTS, Duty, Export, Part, Source
 from ...models.figures import Figures
 from ...models.roles import read_signature
 from ...models.settings import Settings
@@ -39,7 +39,6 @@ from .export import Graphs, find
 from .settings import search_options, short_context, token_ids
 
 CONFIG, _AUDIO_CONFIG = "genai_config.json", "audio_processor_config.json"
-_COMPONENTS = "export.json"  # lists graphs that this folder does not have
 # Configuration, tokenizers, chat templates and licences, and not other copies of the weights.
 _COPIED_SUFFIXES, _COPIED_STEMS = (".jinja", ".json", ".md", ".model", ".tiktoken", ".txt"), ("LICENSE", "NOTICE")
 _READ_IF_THERE = ("chat_template.jinja", *under_genai.TOKENIZER_FILES)
@@ -239,6 +238,6 @@ class GenAIFolder(Deliverable):
 def _copied(home: Path) -> list[Path]:
     def is_wanted(path: Path) -> bool:
         is_text = path.suffix.lower() in _COPIED_SUFFIXES or path.name.upper().startswith(_COPIED_STEMS)
-        return is_text and path.is_file() and path.name not in (CONFIG, _AUDIO_CONFIG, _COMPONENTS, manifest.NAME)
+        return is_text and path.is_file() and path.name not in (CONFIG, _AUDIO_CONFIG, COMPONENTS, manifest.NAME)
 
     return sorted(filter(is_wanted, home.iterdir()))

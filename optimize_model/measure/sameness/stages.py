@@ -4,15 +4,14 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from ...inputs.samples import nudged
 from ...inputs.sampling import Run
+from ...models.export import Source
 from ...models.signature import Signature
 from ...runtime.feeds import Feeds, Sample
 from ...runtime.session import Edit, Outputs, Session
@@ -23,7 +22,6 @@ from .positions import Layout, covered, read_layouts
 from .result import Comparison, Mismatch
 
 _MOST_BYTES = 1 << 30  # of the original's tensors, over all samples
-Model = Path | onnx.ModelProto
 
 
 @dataclass(frozen=True)
@@ -37,14 +35,14 @@ class Agreement:
 
 @dataclass
 class Stages:
-    original: Model
+    original: Source
     signature: Signature
     comparison: Comparison
     tolerance: float
     session: Callable[..., Session]
     """Loads a model with further edits and settings."""
 
-    def compare(self, candidate: Model, runs: Sequence[Run], *, chaotic: bool) -> Agreement | None:
+    def compare(self, candidate: Source, runs: Sequence[Run], *, chaotic: bool) -> Agreement | None:
         """None if there is nowhere to cut. Raises Mismatch or Refused."""
         if not (names := choose_cuts(load_model(self.original), load_model(candidate), chaotic=chaotic)):
             return None

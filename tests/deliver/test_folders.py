@@ -101,7 +101,8 @@ def test_a_process_that_dies_costs_its_model_only(tmp_path, export):
 
     def kill_the_first():
         wait_until(multiprocessing.active_children)
-        multiprocessing.active_children()[0].kill()
+        # They are listed in no order, and with the wrong one killed, the endless one would hang the test.
+        min(multiprocessing.active_children(), key=lambda child: int(child.name.rpartition("-")[2])).kill()
 
     threading.Thread(target=kill_the_first).start()
     assert "a.onnx: its process ended" in refusal(call(export, tmp_path / "out", "-j", 2), 1)

@@ -10,6 +10,7 @@ from ..errors import OptionError
 from ..measure.loss import Measurement
 from ..measure.sameness.result import Mismatch
 from ..measure.timing import NotTimed, Timed, Timing, benchmark_job
+from ..models.figures import Figures
 from ..passes import tradeoffs
 from ..runtime.loaded_export import Files
 from ..runtime.process import OutOfMemory
@@ -67,6 +68,8 @@ class Contest:
             if self._leader is None:
                 raise
             return Trial(name, None, None, None, 0, "too lossy")
+        if self._leader and not is_lossy(self.leader) and _figures(rival) == _figures(self.leader):
+            return Trial(name, None, 0.0, 0.0, size)  # it found nothing to change
         loss, share = (0.0, 0.0) if is_offer else self._loss(rival)
         speed, running = self._speed(rival, least_gain) if share is not None else (None, None)
         trial = Trial(name, speed, loss, share, size)
@@ -124,6 +127,10 @@ class Contest:
             return gain(self._running, running) * (self._leader[1].speed or 1), running
         except NotTimed:
             return None, None
+
+
+def _figures(candidate: Candidate) -> list[Figures]:
+    return [build.figures for build in candidate.builds]
 
 
 def is_lossy(candidate: Candidate) -> bool:

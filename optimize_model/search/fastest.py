@@ -145,6 +145,9 @@ class Fastest:
                     return
                 yield (trial := self._contest.enter(rungs[rung].name, self._on_rung(start, rung, min)))
             return
+        # Blocks read a prompt slowly, so calibration would follow anyway. They are only an answer for the hurried.
+        if start.meter.splits.use.continues and trial.speed and not start.builds[-1].original.request.time_limit:
+            return
         for rung in range(min(usual) + 1, len(rungs)):
             yield (trial := self._contest.enter(rungs[rung].name, self._on_rung(start, rung, max)))
             if _is_within(trial) or (self._contest.gain_over_leader(trial) or 1) < 1:

@@ -165,3 +165,8 @@ def test_a_plain_run_ends_with_what_fastest_may_gain(encoder, tmp_path):
     assert "next:" not in call(encoder, "--dry-run", "--no-verify", "--float16").stdout
     assert "pass that too" in refusal(call(encoder, "--dry-run", "--plot", "p.svg"), 2)
     assert "end its name" in refusal(call(encoder, "--dry-run", "--fastest", "--plot", encoder), 2)
+
+
+def test_a_form_that_changes_nothing_is_not_shipped_as_one(clock, encoder):
+    result = optimize(encoder, fastest=True, options=FusionOptions(keep_float=["*"]), verify=False)
+    assert outcomes(result)["exact"] == "shipped" and "int8" not in outcomes(result) and not result.changes

@@ -66,7 +66,7 @@ def drafted(call: Call) -> Iterator[GenAIFolder]:
     with writing(output):
         scratch = Path(tempfile.mkdtemp(prefix=".optimize-model-", dir=parent))
     try:
-        yield GenAIFolder(graphs, guesser, scratch, call.output)
+        yield GenAIFolder(graphs, guesser, scratch, call.output, call.files_given)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -74,10 +74,13 @@ def drafted(call: Call) -> Iterator[GenAIFolder]:
 class GenAIFolder(Deliverable):
     """Its last graph is the decoder. Before it may come Whisper's encoder, or a draft model that guesses tokens."""
 
-    def __init__(self, graphs: Graphs, guesser: Graphs | None, scratch: Path, output: Path | None) -> None:
+    def __init__(
+        self, graphs: Graphs, guesser: Graphs | None, scratch: Path, output: Path | None, given: list[Path]
+    ) -> None:
         self._output, self._scratch, self._unfinished = output, scratch, scratch / "unfinished"
         self._settings, self._copied = Settings((graphs.home,)), _copied(graphs.home)
         self._read = [model for found in (graphs, guesser) if found for model in found.models]
+        self._given = given
         self._files: dict[Part, tuple[Path, str]] = {}
         """For each graph, the user's file and the name in the folder."""
         self._hidden_sizes: dict[str, int | None] = {}
@@ -228,7 +231,7 @@ class GenAIFolder(Deliverable):
             for path in old_weights - {*written, *self.files_read}:
                 if path in self.files_written:
                     path.unlink(missing_ok=True)
-        manifest.renew(output, written, self.files_read)
+        manifest.renew(output, written, [*self.files_read, *self._given])
         for path in (output / name for name in _READ_IF_THERE):
             if path not in written and path.exists():
                 text = f"GenAI will read {str(path)!r}, which is not of this export; delete it unless you put it there"

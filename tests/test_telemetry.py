@@ -9,7 +9,7 @@ import pytest
 from optimize_model.telemetry import SWITCHES
 
 ROOT = Path(__file__).parents[1]
-SCRIPTS = [path for path in sorted(ROOT.glob("scripts/*.py")) if "__main__" in path.read_text()]
+SCRIPTS = [path for path in sorted(ROOT.glob("scripts/*.py")) if '__name__ == "__main__"' in path.read_text()]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -53,7 +53,7 @@ def test_the_json_report(tmp_path, source):
     assert result["before"]["operators"] == {"Cast": 1, "Identity": 1, "MatMul": 1, "Relu": 1}
     assert result["after"]["size"] == (tmp_path / "out.onnx").stat().st_size
     assert result["verification"]["status"] == "passed" and list(result["changes"]) == ["--gelu-approximation"]
-    documented = (EXPORTS.parents[1] / "docs" / "pipelines.md").read_text()
+    documented = (EXPORTS.parents[1] / "docs" / "python-api.md").read_text()
     for field in (*report, *entry, *result, *result["after"], *result["verification"]):
         assert f"`{field}`" in documented
 

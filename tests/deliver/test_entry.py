@@ -156,7 +156,8 @@ def test_an_opset_that_is_too_new(monkeypatch):
     assert optimize(small(21), verify=False).after.opset == 21
 
 
-@pytest.mark.parametrize("name", sorted(tradeoffs.TRADEOFFS.keys() - {"genai"}))
+# Those of GenAI take a folder, so they have tests of their own.
+@pytest.mark.parametrize("name", sorted(tradeoffs.TRADEOFFS.keys() - {"genai", "kv_cache", "speculate"}))
 def test_the_report_has_a_line_for_an_option_unless_its_pass_is_disabled(name):
     options = FusionOptions(**{name: {"quantize": "int8"}.get(name, True)})
     source = {"last_token_logits": EXPORTS / "gpt2-optimum-eager-op14.onnx", "dynamic_axes": BERT}.get(name) or small()

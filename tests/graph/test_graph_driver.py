@@ -39,7 +39,7 @@ def test_a_branch_does_not_split_what_the_main_graph_slices():
 
 
 def test_a_weight_that_both_branches_transpose_is_stored_once():
-    expand = "{0}t = Transpose(w); {0}m = MatMul(x, {0}t); {0} = Slice({0}m, [{1}], [{2}], [2])"
+    expand = "{0}t = Transpose(w); {0}m = MatMul(x, {0}t); {0}s = Softmax({0}m); {0} = Slice({0}s, [{1}], [{2}], [2])"
     result = branching(expand.format("a", 0, 4), expand.format("b", 4, 8), "w = Identity(W300x4);")
     assert "Transpose" not in result.ops
     assert [list(tensor.dims) for tensor in result.model.graph.initializer if len(tensor.dims) == 2] == [[4, 300]]

@@ -67,7 +67,14 @@ CASES = {
     "qordered": (int8_layers, {"qordered": True}, 80),
 }
 # What inputs may hold and no rule writes; and RemovePadding, which reads its output's size from the device.
-NOT_RUN = {"ms.FusedMatMul", "ms.QAttention", "ms.QuantizeWithOrder", "ms.DequantizeWithOrder", "ms.RemovePadding"}
+NOT_RUN = {
+    "ms.FusedMatMul",
+    "ms.QAttention",
+    "ms.QuantizeWithOrder",
+    "ms.DequantizeWithOrder",
+    "ms.GatherBlockQuantized",
+    "ms.RemovePadding",
+}
 
 
 @functools.cache

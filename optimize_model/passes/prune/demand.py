@@ -185,7 +185,9 @@ def _is_prefix(cut: ir.Node) -> bool:
 
 
 def _keeps_zeros(program: Program, node: ir.Node) -> bool:
-    x, target = operands(node)[0], facts.dtype(node.outputs[0])
+    x, target = operands(node)[0], facts.fact(node.outputs[0]).dtype
+    if target is None or facts.fact(x).dtype is None:
+        return False
     if op(node) != "Cast" or target == ir.DataType.BOOL or is_lossless(facts.dtype(x), target):
         return True
     return facts.dtype(x).is_integer() and (target.is_floating_point() or x.name in program.mask_inputs)

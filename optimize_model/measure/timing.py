@@ -75,7 +75,7 @@ class Timing:
                 "or --disable the fusion whose operator takes longer than before"
             )
             return [warning("slower", text)]
-        if high - low > _NOISY * self.ratio or not low <= self.ratio <= high:
+        if high - low > _NOISY * self.ratio or not low * _SLOWER <= self.ratio <= high / _SLOWER:
             text = (
                 f"the machine is too noisy for an exact speedup (half of the rounds gave {low:.2f}x to {high:.2f}x); "
                 "time it again when the machine is idle, or with fewer --threads"

@@ -141,8 +141,10 @@ class Fastest:
         )
         if _is_within(trial):
             for rung in reversed(range(max(usual))):
-                if (trial.share or 0) > _ROOM_FOR_LESS or not _is_within(trial):
-                    return
+                # An encoder calibrates quickly, so the fastest scheme's time is worth knowing even if it is too lossy.
+                has_room = (trial.share or 0) <= _ROOM_FOR_LESS and _is_within(trial)
+                if not has_room and (rung or start.meter.splits.use.writes or not trial.speed):
+                    continue
                 yield (trial := self._contest.enter(rungs[rung].name, self._on_rung(start, rung, min)))
             return
         # Blocks read a prompt slowly, so calibration would follow anyway. They are only an answer for the hurried.

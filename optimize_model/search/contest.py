@@ -61,6 +61,7 @@ class Contest:
 
     def enter(self, name: str, rival: Candidate, *, least_gain: float = _LEAST_GAIN, is_offer: bool = False) -> Trial:
         """It takes the lead if it is within the bound and faster, or cannot be timed."""
+        name += ", int8 KV cache" * any(build.config.kv_cache for build in rival.builds)
         rival.builds[0].original.progress(f"trying {name}")
         try:
             size = sum(build.figures.size for build in rival.builds)

@@ -107,15 +107,17 @@ class Fastest:
         if self._asked.quantize == "int4":
             yield self._calibrated(start, "int4")
             return
-        trials: list[Trial] = []
         if _has_kv_buffers(start) and not self._asked.float16:
             # Its gain grows with the context, which is short in the job that is timed. So it only has to be harmless.
             small = _changed(start, lambda build: {"kv_cache": "int8"} if build.config.genai else {})
-            yield (trial := self._contest.enter("int8, int8 KV cache", usual := self._on_rung(small, None)))
-            start, trials = (small, [trial]) if _is_within(trial) else (start, [])
-        if not trials:
-            trials.append(self._contest.enter("int8", usual := self._on_rung(start, None)))
-            yield trials[0]
+            yield from self._weights(small)
+            if any(build.config.kv_cache for build in self._contest.leader.builds):
+                return
+        yield from self._weights(start)
+
+    def _weights(self, start: Candidate) -> Iterator[Trial]:
+        trials = [self._contest.enter("int8", usual := self._on_rung(start, None))]
+        yield trials[0]
         notes = [note.code for build in usual.builds if trials[0].size for note in build.written.rewritten.notes]
         for trial in self._other_schemes(start, trials[0]):
             trials.append(trial)

@@ -83,8 +83,10 @@ def _loader_for(call: Call, home: Path) -> Loader:
         return LOADERS["transformers.js"]
     if embeds(home) or reranks(home):
         return LOADERS["sentence-transformers"]
-    # Optimum generates, which ExportedModel does not. But it is held to transformers 4, and knows no later model.
-    is_known = str(Settings((home,)).read("config.json").get("transformers_version", "4")).startswith(("3", "4"))
+    # Optimum generates, which ExportedModel does not. But it is held to transformers 4, and knows no later model,
+    # nor a decoder that is shown images.
+    config = Settings((home,)).read("config.json")
+    is_known = str(config.get("transformers_version", "4")).startswith(("3", "4")) and "vision_config" not in config
     return replace(LOADERS["optimum"], layouts=("flat", "native") if is_known else ("native",))
 
 

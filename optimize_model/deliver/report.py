@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ class Origin:
     """Its versions; None if the ONNX files were there."""
     difference: float | None = None
     """Between the export and PyTorch, relative to an output's largest magnitude."""
+    left_out: Sequence[str] = ()
+    """What the checkpoint reads and the export does not: "image", "audio"."""
 
 
 @dataclass

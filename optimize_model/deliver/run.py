@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..errors import InputError, OptionError
 from ..models.export import Export
+from ..notes import warning
 from ..progress import Progress
 from ..storage import check_writable, is_among, make_folder, write_atomically
 from . import folders, genai
@@ -31,6 +32,10 @@ def run(call: Call, progress: Progress, finished: Listener = lambda outcomes: No
     with prepared(call, progress) as (ready, report.origin):
         _carry_out(ready, report, progress, lambda outcomes: finished(renamed(outcomes, ready.source, report.origin)))
     report.outcomes = renamed(report.outcomes, ready.source, report.origin)
+    if report.origin and report.origin.left_out:
+        text = f"the checkpoint also reads {' and '.join(report.origin.left_out)} input, and this folder does not"
+        advice = "; --loader transformers keeps the images" * ("image" in report.origin.left_out)
+        report.notes.append(warning("modality-left-out", text + advice))
     written = [outcome.output for outcome in report.outcomes if outcome.written and outcome.output]
     if call.output and written and not report.failure and (call.is_folder or call.writes_genai_folder):
         loader = "genai" if call.writes_genai_folder else call.loader

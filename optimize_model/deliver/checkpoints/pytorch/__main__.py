@@ -17,7 +17,7 @@ def _export(request: dict[str, Any]) -> dict[str, Any]:
 
     if importlib.util.find_spec("transformers.exporters") is None:
         raise InputError(f"transformers {transformers.__version__} has no exporter; install optimize-model[export]")
-    from . import flat, native, samples
+    from . import flat, multimodal, native, samples
 
     torch.manual_seed(0)
     torch.fx.config.do_not_emit_stack_traces = True  # They are slow to make, and hold this machine's paths.
@@ -26,12 +26,22 @@ def _export(request: dict[str, Any]) -> dict[str, Any]:
     is_flat = model.can_generate() and layouts[0] == "flat" and flat.suits(model)
     if model.can_generate() and not is_flat and "native" not in layouts:
         raise InputError("it carries more than a KV cache, which only --loader transformers and --genai take")
-    error = (flat if is_flat else native).export(model, folder, lambda step: _say({"step": step}))
+    left_out = multimodal.modalities(model)
+    if "image" in left_out and layouts[0] == "native":
+        left_out.remove("image")
+        error = native.export(model, folder, _tell, multimodal.ImageCalls(model, source))
+    else:
+        error = (flat if is_flat else native).export(model, folder, _tell)
     if (source / "tokenizer_config.json").exists() and not (source / "tokenizer.json").exists():
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if hasattr(tokenizer, "backend_tokenizer"):
             tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
-    return {"difference": error, "exporter": f"transformers {transformers.__version__}, torch {torch.__version__}"}
+    exporter = f"transformers {transformers.__version__}, torch {torch.__version__}"
+    return {"difference": error, "exporter": exporter, "left_out": left_out}
+
+
+def _tell(step: str) -> None:
+    _say({"step": step})
 
 
 def _say(message: dict[str, Any]) -> None:

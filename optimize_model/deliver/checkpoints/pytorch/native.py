@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,14 @@ import torch
 from transformers.exporters import ExportedModel, OnnxConfig, OnnxExporter
 from transformers.exporters.utils import decompose_for_generation, get_leaf_tensors
 
-from .samples import TRACED, TraceSizes, checked_sizes, difference, main_inputs, token_ids
+from .multimodal import ImageCalls
+from .samples import TRACED, Calls, TraceSizes, checked_sizes, difference, main_inputs, token_ids
 
 
-def export(model: Any, folder: Path, tell: Callable[[str], object]) -> float:
+def export(model: Any, folder: Path, tell: Callable[[str], object], images: ImageCalls | None = None) -> float:
     """Returns the largest difference from PyTorch."""
     components = {}
-    for name, (module, inputs) in _calls(model, TRACED).items():
+    for name, (module, inputs) in (_calls(model, TRACED) | (images(TRACED.batch) if images else {})).items():
         tell(name)
         components[name] = OnnxExporter().export(module, inputs, OnnxConfig(dynamic=True)).components["model"]
     ExportedModel(components, "onnx").save_pretrained(folder)
@@ -23,8 +25,8 @@ def export(model: Any, folder: Path, tell: Callable[[str], object]) -> float:
 
     tell("comparing with PyTorch")
     runners, errors = ExportedModel.from_pretrained(folder, device="cpu").runners, []
-    for sizes in checked_sizes(model):
-        for name, (module, inputs) in _calls(model, sizes).items():
+    for calls in chain((_calls(model, sizes) for sizes in checked_sizes(model)), [images(1)] if images else []):
+        for name, (module, inputs) in calls.items():
             with torch.no_grad():
                 want = get_leaf_tensors(module(**copy.deepcopy(inputs)))
             got = get_leaf_tensors(runners[name](**inputs))
@@ -32,8 +34,7 @@ def export(model: Any, folder: Path, tell: Callable[[str], object]) -> float:
     return max(errors)
 
 
-def _calls(model: Any, sizes: TraceSizes) -> dict[str, tuple[Any, dict[str, Any]]]:
-    """Each component's module and arguments."""
+def _calls(model: Any, sizes: TraceSizes) -> Calls:
     is_two_parts = model.config.is_encoder_decoder
     if not model.can_generate():
         model.config.use_cache = False

@@ -9,6 +9,8 @@ import transformers
 from ....errors import InputError
 
 Tensors = dict[str, torch.Tensor]
+Calls = dict[str, tuple[Any, dict[str, Any]]]
+"""Each component's module and arguments."""
 _TOLERANCE = 1e-3  # of an output's largest magnitude
 _WIDEST_WINDOW = 1024
 

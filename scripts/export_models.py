@@ -3,7 +3,7 @@
 Optimum pins transformers 4 and the dynamo exports use transformers 5, so run it once in each environment:
 
     pip install -r scripts/requirements-optimum.txt && python scripts/export_models.py optimum
-    pip install -r scripts/requirements-dynamo.txt && python scripts/export_models.py dynamo
+    pip install -r scripts/requirements-dynamo.txt . && python scripts/export_models.py dynamo
 """
 
 import no_telemetry  # noqa: F401
@@ -123,6 +123,19 @@ def export_hybrid(folder: Path) -> None:
     config.save_pretrained(folder)
 
 
+def export_as_the_command_does(model_id: str, layout: str, folder: Path) -> None:
+    """The graphs that `optimize-model hf://...` starts from."""
+    from huggingface_hub import snapshot_download
+
+    from optimize_model.deliver.checkpoints.exporting import export
+    from optimize_model.deliver.loaders import SMALL_FILES, small_files
+
+    home = Path(snapshot_download(model_id, allow_patterns=[*SMALL_FILES, "model*.safetensors"]))
+    export(model_id, home, folder, [layout], False, print)
+    for path in small_files(home):
+        shutil.copyfile(path, folder / path.name)
+
+
 def optimum(model_id: str, task: str) -> Callable[[Path], None]:
     return partial(export_with_optimum, model_id, task)
 
@@ -152,6 +165,8 @@ RECIPES: dict[str, dict[str, Callable[[Path], None]]] = {
         "vae": export_vae_decoder,
         "unet": export_unet,
         "hybrid": export_hybrid,
+        "granite": partial(export_as_the_command_does, "ibm-granite/granite-3.1-1b-a400m-instruct", "flat"),
+        "smolvlm": partial(export_as_the_command_does, "HuggingFaceTB/SmolVLM-256M-Instruct", "native"),
     },
 }
 

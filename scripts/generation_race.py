@@ -26,7 +26,11 @@ from generation_contenders import BUILDER, LLAMA_CPP, OPENVINO, OURS, Contender,
 from generation_speculation import speculates, speculation_table
 from workloads import accepted, first_pass, on_cpu
 
-MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+MODELS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 PROMPT, DEPTHS, STEPS = 256, (512, 4000), 8
 CHUNK, TOKENS = 512, 4256
 COLORS = {OURS: "#1f6fb2", BUILDER: "#d9822b", LLAMA_CPP: "#6b7280", OPENVINO: "#7b4fb2"}

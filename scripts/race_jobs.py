@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import workloads
 from contenders import THREADS, compile_with_openvino, open_session
+from onnxruntime import InferenceSession
 from tokenizers import Tokenizer
 from workloads import Feeds, accepted
 
@@ -236,6 +237,57 @@ class Transcription(Translation):
         return f"WER {jiwer.wer(*words):.1%}"
 
 
+class Description(Translation):
+    """A vision-language model's graphs, as transformers' exporter cuts them. Each image is one tile."""
+
+    rival, most_tokens = "", 48
+
+    def open(self, folder: Path) -> Model:
+        names = "image_encoder", "connector", "embed_tokens", "language_model", "lm_head", "decode"
+        eye, connector, table, reader, head, step = (open_session(folder / f"{name}.onnx") for name in names)
+        pasts = [spec.name.replace("output.", "input.", 1) for spec in step.get_outputs()[1:]]
+
+        def through(session: InferenceSession, array: np.ndarray) -> np.ndarray:
+            return session.run(None, {session.get_inputs()[0].name: array})[0]
+
+        def generate(source: Feeds) -> np.ndarray:
+            vectors, length = through(table, ids := source["input_ids"]), ids.size
+            features = through(connector, eye.run(None, accepted(eye, source))[0])
+            vectors[ids == self.config["image_token_id"]] = features[0]
+            feeds = {
+                "inputs_embeds": vectors,
+                "attention_mask": np.ones_like(ids),
+                "position_ids": np.arange(length)[None],
+            }
+            states, *caches = reader.run(None, feeds)
+            logits, tokens = through(head, states[:, -1:]), []
+            while (token := int(logits[0, -1].argmax())) != self.end and len(tokens) < self.most_tokens:
+                feeds = workloads.one_token(length + len(tokens)) | {"input_ids": np.array([[token]])}
+                logits, *caches = step.run(None, accepted(step, feeds | dict(zip(pasts, caches))))
+                tokens.append(token)
+            return np.array(tokens, int)
+
+        return generate
+
+    @cached_property
+    def end(self) -> int:
+        return self.tokenizer.token_to_id("<end_of_utterance>")
+
+    def sources(self) -> list[Feeds]:
+        from PIL import Image
+        from transformers import AutoProcessor
+
+        processor = AutoProcessor.from_pretrained(self.folder, do_image_splitting=False)
+        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is in this picture?"}]}]
+        prompt, sources = processor.apply_chat_template(chat, add_generation_prompt=True), []
+        for file in sorted((self.data / "images/evaluation").iterdir())[:8]:
+            found = processor(text=prompt, images=[Image.open(file)], return_tensors="np")
+            pixels, patch = found["pixel_values"][0], self.config["vision_config"]["patch_size"]
+            patches = np.ones((1, pixels.shape[2] // patch, pixels.shape[3] // patch), bool)
+            sources.append({"input_ids": found["input_ids"], "pixel_values": pixels, "patch_attention_mask": patches})
+        return sources
+
+
 @dataclass(frozen=True)
 class Entry:
     name: str
@@ -268,4 +320,5 @@ ENTRIES = [
         _job(Transcription, checkpoint="openai/whisper-tiny"),
         ("--data=DATA/speech/calibration",),
     ),
+    Entry("SmolVLM, whole job", "smolvlm", _job(Description), ("--data=DATA/images/calibration",)),
 ]

@@ -152,6 +152,7 @@ BERT = Model("bert-base/model.onnx", "bert", 12, 768)
 BERT_DYNAMO = Model("bert-base-dynamo/model.onnx", "bert", 12, 768)
 DISTILGPT2 = Model("distilgpt2/model.onnx", "gpt2", 12, 768)
 SMOLLM2 = Model("smollm2/model.onnx", "gpt2", 9, 576)
+GRANITE = Model("granite/model.onnx", "gpt2", 16, 1024)
 HYBRID_PREFILL = Model("hybrid/prefill.onnx", "gpt2", 8, 1024)
 HYBRID_STEP = Model("hybrid/decode.onnx", "gpt2", 8, 1024)
 BART_ENCODER = Model("bart-base/encoder_model.onnx", "bart", 12, 768)
@@ -185,6 +186,9 @@ WORKLOADS = [
     Workload("SmolLM2, 256-token prompt", SMOLLM2, partial(prompt, 256), ("--last-token-logits",)),
     Workload("SmolLM2, one token after 512", SMOLLM2, partial(token_after, 512)),
     Workload("SmolLM2, one token after 512", SMOLLM2, partial(token_after, 512), INT8),
+    Workload("Granite's experts, 128-token prompt", GRANITE, partial(prompt, 128)),
+    Workload("Granite's experts, one token after 128", GRANITE, partial(token_after, 128)),
+    Workload("Granite's experts, one token after 128", GRANITE, partial(token_after, 128), INT8),
     Workload("Qwen3.5's widths, 64-token prompt", HYBRID_PREFILL, partial(hybrid_prompt, 64)),
     Workload("Qwen3.5's widths, one token after 64", HYBRID_STEP, partial(hybrid_token_after, 64)),
     Workload("BART-base encoder, 1x128", BART_ENCODER, PARAGRAPH),

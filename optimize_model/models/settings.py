@@ -53,13 +53,17 @@ class Settings:
     def end_ids(self) -> list[int]:
         """The tokens that end a text or a turn. A chat model's turn ends in its tokenizer's own `eos_token`."""
         ids, text = self.token_ids("eos"), self.special_text("eos")
-        tokenizer = self.read("tokenizer.json") if text else {}
-        added, model = tokenizer.get("added_tokens"), tokenizer.get("model")
-        entries = added if isinstance(added, list) else []
-        own = [entry.get("id") for entry in entries if isinstance(entry, dict) and entry.get("content") == text]
-        if isinstance(model, dict) and isinstance(vocabulary := model.get("vocab"), dict):
-            own.append(vocabulary.get(text))
-        return list(dict.fromkeys([*ids, *[token for token in own if type(token) is int][:1]]))
+        if text is None:
+            return ids
+        model = self.read("tokenizer.json").get("model")
+        vocabulary = model.get("vocab") if isinstance(model, dict) else None
+        own = self.added_tokens().get(text, vocabulary.get(text) if isinstance(vocabulary, dict) else None)
+        return list(dict.fromkeys([*ids, own] if type(own) is int else ids))
+
+    def added_tokens(self) -> dict[str, int]:
+        added = self.read("tokenizer.json").get("added_tokens")
+        entries = [entry for entry in added if isinstance(entry, dict)] if isinstance(added, list) else []
+        return {str(entry.get("content")): entry["id"] for entry in entries if type(entry.get("id")) is int}
 
     def special_text(self, kind: str) -> str | None:
         """The tokenizer's `bos`, `eos`, `pad` or other token, as text."""

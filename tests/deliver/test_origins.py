@@ -132,6 +132,15 @@ def test_a_checkpoint_gets_the_layout_of_its_loader(tmp_path, exporter, version,
         assert files(output) - {"report.json"} == {"config.json", graph}
 
 
+def test_a_vision_language_checkpoint_keeps_its_images_or_says_so(tmp_path, exporter, monkeypatch):
+    source = folder_of(tmp_path / "in", {"config.json": {"vision_config": {}}, "model.safetensors": {}})
+    assert report_of(source, tmp_path / "whole")["origin"]["exporter"].startswith("['native']")
+    script = EXPORTER.replace('"difference"', '"left_out": ["image"], "difference"')
+    monkeypatch.setattr(exporting, "_COMMAND", [script if part == EXPORTER else part for part in exporting._COMMAND])
+    (note,) = report_of(source, tmp_path / "text", loader="optimum")["coded_notes"]
+    assert note["code"] == "modality-left-out"
+
+
 def test_what_stands_in_the_way_is_named_before_a_large_download(tmp_path, hub, monkeypatch):
     folder_of(tmp_path / "hub", {"config.json": {}, "model.safetensors": 0})
     monkeypatch.setattr(exporting, "_NEEDS", ("no_such_module",))

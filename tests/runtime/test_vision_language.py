@@ -67,3 +67,14 @@ def test_every_graph_gets_samples_and_a_changed_connector_shows_in_the_loss(fold
     connector = folder.part(Duty.CONNECTOR)
     same, changed = (meter.loss({connector: noisy(connector.source, size)}).accuracy.loss for size in (0, 1))
     assert same < 1e-6 < 0.1 < changed
+
+
+def test_a_prompt_has_the_marks_that_the_processor_puts_around_an_image(folder, tmp_path):
+    tokenizer = json.loads((path := tmp_path / "tokenizer.json").read_text())
+    vocabulary, marks = tokenizer["model"]["vocab"], {"<fake_token_around_image>": 37, "<global-img>": 38}
+    tokenizer["model"]["vocab"] = {word: at for word, at in vocabulary.items() if at not in marks.values()} | marks
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    tokenizer["added_tokens"] += [{"id": at, "content": mark, **flags} for mark, at in marks.items()]
+    path.write_text(json.dumps(tokenizer))
+    meter = Meter(folder, list(np.random.default_rng(0).integers(0, 255, (8, 8, 8, 3), np.uint8)))
+    assert meter.splits.ordinary[0].prompt[:7] == (37, 38, *[IMAGE] * 4, 37)

@@ -183,7 +183,9 @@ class Cases:
         )
         words = ids[0][0].tolist()
         place = words.index(token) if token in words else 0
-        prompt = (*words[:place], *[token] * features, *(word for word in words[place:] if word != token))
+        before, after = self.tokenizer.image_marks
+        start, rest = words[:place], (word for word in words[place:] if word != token)
+        prompt = (*start, *before, *[token] * features, *after, *rest)
         return replace(self._of_media(image), prompt=prompt)
 
     def _of_feeds(self, example: Example, given: Feeds) -> Case:

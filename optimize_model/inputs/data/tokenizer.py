@@ -18,6 +18,8 @@ from .files import library
 _UNSTATED_LENGTH = 512
 _MOST_TOKENS = 2048  # Unfused attention takes gigabytes beyond it.
 _NO_LIMIT = 1 << 30  # transformers writes 1e30
+# What Idefics' processors put before and after an image. Others leave that to the chat template.
+_IMAGE_MARKS = ("<fake_token_around_image>", "<global-img>"), ("<fake_token_around_image>",)
 _TEMPLATE_DATE = date(2025, 1, 1)  # The same data must give the same bytes on any day.
 
 
@@ -48,6 +50,12 @@ class Tokenizer:
     @cached_property
     def end_ids(self) -> list[int]:
         return self._settings.end_ids()
+
+    @cached_property
+    def image_marks(self) -> tuple[list[int], list[int]]:
+        added = self._settings.added_tokens()
+        before, after = ([added[mark] for mark in side if mark in added] for side in _IMAGE_MARKS)
+        return before, after
 
     def encode(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
         """The ids and the token types, each with one row."""

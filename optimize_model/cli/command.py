@@ -131,7 +131,14 @@ def _list_passes(context: click.Context, _: click.Parameter, wanted: bool) -> No
 )
 @_switch("--external-data", help="Put the weights in a side file, as is done above 2 GB.")
 @click.option("--report", metavar="FILE.json", type=path, help="Write the report as JSON too.")
-@click.option("-j", "--jobs", metavar="N", type=click.IntRange(1), default=1, help="Exports of a folder to do at once.")
+@click.option(
+    "-j",
+    "--jobs",
+    metavar="N",
+    type=click.IntRange(1),
+    default=1,
+    help="Exports of a folder to do at once, unless timed.",
+)
 @_switch("-q", "--quiet", help="Print only errors and warnings.")
 @_switch("-v", "--verbose", help="Also print each graph of a folder, every note and operator, and the rules.")
 @click.version_option(__version__, message="optimize-model %(version)s")

@@ -28,7 +28,7 @@ def make_all(deliverables: list[Deliverable], call: Call, progress: Progress) ->
         (deliverable, progress.about(f"export {at + 1} of {count}") if count > 1 else progress)
         for at, deliverable in enumerate(deliverables)
     ]
-    if min(call.jobs, count) == 1:
+    if min(call.jobs, count) == 1 or call.request.is_timed or call.request.fastest:  # They would slow each other.
         yield from (make(deliverable, call, own) for deliverable, own in waiting)
         return
     context = multiprocessing.get_context("spawn")

@@ -118,7 +118,9 @@ class Fastest:
     def _weights(self, start: Candidate) -> Iterator[Trial]:
         trials = [self._contest.enter("int8", usual := self._on_rung(start, None))]
         yield trials[0]
-        notes = [note.code for build in usual.builds if trials[0].size for note in build.written.rewritten.notes]
+        notes = [
+            note.code for build in usual.builds if trials[0].loss is not None for note in build.written.rewritten.notes
+        ]
         for trial in self._other_schemes(start, trials[0]):
             trials.append(trial)
             yield trial

@@ -1,5 +1,6 @@
 """Exports a model that generates with the files, inputs and outputs that Optimum, transformers.js and GenAI know."""
 
+import gc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Any
 
 import onnx_ir as ir
 import onnxruntime
+import onnxscript.optimizer
 import torch
+from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 from transformers.exporters import OnnxConfig, OnnxExporter
 
@@ -35,21 +38,29 @@ def suits(model: Any) -> bool:
 
 
 def export(model: Any, folder: Path, tell: Callable[[str], object]) -> float:
-    """Returns the largest difference from PyTorch."""
-    errors = []
+    """Returns the largest difference from PyTorch. Frees the model's weights first, to make room for the runtime's."""
+    answers: dict[Path, list[tuple[Tensors, Tensors]]] = {}
     for graph in _encoder_decoder(model) if model.config.is_encoder_decoder else _decoder(model):
         tell(graph.name)
         path = folder / f"{graph.name}.onnx"
         ir.save(_traced(model, graph), path, external_data=f"{path.name}_data")
-        tell(f"comparing {graph.name} with PyTorch")
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        for sizes in checked_sizes(model):
-            inputs = graph.inputs(sizes)
-            with torch.no_grad():
-                want = graph.run(inputs)
-            got = session.run(list(want), {port.name: inputs[port.name].numpy() for port in session.get_inputs()})
-            errors += [difference(graph.name, one, torch.from_numpy(other)) for one, other in zip(want.values(), got)]
-    return max(errors)
+        with torch.no_grad():
+            answers[path] = [(inputs, graph.run(inputs)) for inputs in map(graph.inputs, checked_sizes(model))]
+    for weight in model.parameters():
+        weight.data = torch.empty(0)
+    gc.collect()
+    tell("comparing with PyTorch")
+    return max(error for path, cases in answers.items() for error in _differences(path, cases))
+
+
+def _differences(path: Path, cases: list[tuple[Tensors, Tensors]]) -> Iterator[float]:
+    options = onnxruntime.SessionOptions()  # Folding and packing would copy the weights, for a few short runs.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    for inputs, want in cases:
+        got = session.run(list(want), {port.name: inputs[port.name].numpy() for port in session.get_inputs()})
+        yield from (difference(path.stem, one, torch.from_numpy(other)) for one, other in zip(want.values(), got))
 
 
 def _decoder(model: Any) -> Iterator[FlatGraph]:
@@ -169,9 +180,13 @@ def _traced(model: Any, graph: FlatGraph) -> ir.Model:
     with torch.no_grad():
         outputs = graph.run(inputs)
     dynamic = [dict.fromkeys(_open_axes(graph, name, is_text), torch.export.Dim.AUTO) for name in inputs]
-    config = OnnxConfig(dynamic=True, dynamic_shapes={"tensors": dynamic})
+    config = OnnxConfig(dynamic=True, dynamic_shapes={"tensors": dynamic}, optimize=False)
     module = _Positional(model, graph, list(inputs))
     program = OnnxExporter().export(module, {"tensors": list(inputs.values())}, config).program
+    # The rest of the exporter's optimizer is ours to do. Its rules take quadratic time: minutes, with experts.
+    onnxscript.optimizer.fold_constants(program, onnx_shape_inference=True)
+    onnxscript.optimizer.remove_unused_nodes(program)
+    CommonSubexpressionEliminationPass()(program)
     ports = {*program.graph.inputs, *program.graph.outputs}
     for node in program.graph:
         for value in node.outputs:

@@ -89,6 +89,15 @@ class Server:
             outputs[place] = output.shape, output.dtype
         return outputs, spent
 
+    def drop(self, keys: list[int]) -> None:
+        had_session = not self.sessions.keys().isdisjoint(keys)
+        for key in keys:
+            self.sessions.pop(key, None)
+            self.arrays.pop(key, None)
+        # glibc keeps freed weights of up to 32 MB for itself, so they would lie beside the next model's mapped ones.
+        if had_session and sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
+
     def fetch(self, key: int) -> Any:
         return self.arrays[key]
 
@@ -149,9 +158,7 @@ def main() -> None:
         method, arguments, limit, dropped = pickle.load(requests)
         # This watchdog needs no GIL, which the runtime holds while it loads a model.
         faulthandler.dump_traceback_later(limit, exit=True)
-        for key in dropped:
-            server.sessions.pop(key, None)
-            server.arrays.pop(key, None)
+        server.drop(dropped)
         try:
             answer = None, getattr(server, method)(*arguments)
         except Exception as error:  # The runtime's exceptions share no other base.

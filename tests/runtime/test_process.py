@@ -1,19 +1,23 @@
 """The runtime may hang, crash or run out of memory; the command goes on."""
 
 import os
+import platform
+import re
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from command import small, start
 from harness import feeds_for, model_of
+from small_graphs import graph
 from storage_models import listing, save
 
 from optimize_model import optimize
 from optimize_model.runtime import session as runtime
-from optimize_model.runtime.process import OutOfMemory, Process, Refused, process
+from optimize_model.runtime.process import OutOfMemory, Process, Refused, free_dropped_sessions, process
 from optimize_model.runtime.session import Session
 from optimize_model.storage import by_reference
 
@@ -78,3 +82,20 @@ def test_a_large_file_is_loaded_by_reference_also_through_links(tmp_path, monkey
     feeds = {"x": np.ones((2, 32), np.float32)}
     assert len(by_reference(blob)) < blob.stat().st_size / 4
     np.testing.assert_array_equal(Session(link).run(feeds)["y"], Session(model).run(feeds)["y"])
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators keep other things")
+def test_a_dropped_models_memory_goes_back_to_the_system(tmp_path):
+    def megabytes():
+        return int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process()._child.pid}/status").read_text())[1]) / 1024
+
+    steps = " ".join(f"x{at + 1} = MatMul(x{at}, W{500 + at}x{501 + at});" for at in range(100))
+    onnx.save(graph("float[B,500] x0", f"{steps} y = Neg(x100)"), path := tmp_path / "model.onnx")
+    process().stop()
+    later = [Session(small_path := save(small(), tmp_path / "small.onnx"))]
+    before, large = megabytes(), Session(path)
+    later.append(Session(small_path))  # It pins the top of the heap.
+    assert megabytes() > before + 100
+    del large
+    free_dropped_sessions()
+    assert megabytes() < before + 30

@@ -69,7 +69,8 @@ def detect(signature: Signature, blocks: Blocks, operators: Collection[str]) -> 
     if signature.speaks or signature.kind is Kind.AUDIO:
         return SPEECH
     attends = blocks.left or any("Attention" in name for name in operators)
-    if not attends and signature.kind in (Kind.IMAGE, Kind.OTHER):
+    only_looks_up = not any(word in name for name in operators for word in ("MatMul", "Gemm", "Conv", "Einsum"))
+    if not attends and (signature.kind in (Kind.IMAGE, Kind.OTHER) or only_looks_up):
         return OTHER
     if signature.kind is Kind.ENCODER_DECODER or signature.with_role(Role.CONTEXT, Role.CROSS_PAST):
         return BART

@@ -10,6 +10,7 @@ from decoder_graphs import VOCABULARY, decoder, empty_caches, named
 from harness import session_of
 from small_graphs import graph
 
+from optimize_model import optimize
 from optimize_model.measure.loss import Meter
 from optimize_model.models.export import Duty, exports_among
 from optimize_model.runtime.loaded_export import LoadedExport
@@ -78,3 +79,8 @@ def test_a_prompt_has_the_marks_that_the_processor_puts_around_an_image(folder, 
     path.write_text(json.dumps(tokenizer))
     meter = Meter(folder, list(np.random.default_rng(0).integers(0, 255, (8, 8, 8, 3), np.uint8)))
     assert meter.splits.ordinary[0].prompt[:7] == (37, 38, *[IMAGE] * 4, 37)
+
+
+def test_an_embedding_table_is_expected_to_hold_no_attention():
+    lookup = graph("int64[B,S] input_ids", "y = Gather(table, input_ids)", table=TABLE)
+    assert optimize(lookup, require_fused=True).model_type == "other"

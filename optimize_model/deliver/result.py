@@ -112,7 +112,7 @@ def describe(build: Build) -> Result:
         blocks={kind.name: tally for kind, tally in rewritten.census.items()},
         shortfalls=build.shortfalls,
         rules=rewritten.rules,
-        changes=tradeoffs.chosen(config),
+        changes=tradeoffs.chosen(config if "quantize" in rewritten.rules else config.amended(quantize=None)),
         coded_notes=[
             *rewritten.notes,
             *original.notes,

@@ -259,6 +259,7 @@ def test_exports_shrink_and_stay_fused(name, target, flags, tmp_path):
     assert "on average" in result.verification.reason
     assert weight_bytes(once) < 0.6 * weight_bytes(source)  # at these widths, scales and padding count
     again = optimize(once, twice, target=target, options=INT8, verify=False)
+    assert "--quantize" in result.changes and not again.changes
     assert "nothing-to-quantize" in codes(again) and weight_bytes(twice) == pytest.approx(weight_bytes(once), abs=64)
 
 

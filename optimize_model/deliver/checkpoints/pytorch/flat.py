@@ -70,7 +70,12 @@ def _decoder(model: Any) -> Iterator[FlatGraph]:
         ones = mask(sizes.batch, sizes.past + sizes.length)
         positions = ones.cumsum(1)[:, sizes.past :].contiguous() - 1
         ids = token_ids(model, sizes.batch, sizes.length)
-        return {"input_ids": ids, "attention_mask": ones, "position_ids": positions} | _filled(template, sizes)
+        past = _filled(template, sizes)
+        if sizes.past:  # A deep model magnifies rounding many times as much on a random cache as on its own.
+            with torch.no_grad():
+                _, *present = run(inputs(sizes._replace(length=sizes.past, past=0))).values()
+            past = {name: tensor.contiguous() for name, tensor in zip(template, present)}
+        return {"input_ids": ids, "attention_mask": ones, "position_ids": positions} | past
 
     def run(given: Tensors) -> Tensors:
         cache = _cache(given, "")

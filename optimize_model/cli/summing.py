@@ -1,6 +1,7 @@
 """The graphs of one job as one entry of the report, so that a folder fits on a screen."""
 
 import os
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ def _common(paths: list[str | None]) -> str:
     named = [path for path in paths if path]
     if not named or len({os.path.isabs(path) for path in named}) > 1:
         return ", ".join(named)
-    return os.path.commonpath(named) or "."
+    return re.sub("^hf:/", "hf://", os.path.commonpath(named)) or "."
 
 
 def _added(parts: list[dict[str, Any]]) -> dict[str, Any]:

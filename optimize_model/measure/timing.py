@@ -29,6 +29,7 @@ _SECONDS = 3.0
 _MIN_ROUNDS, _MAX_ROUNDS = 7, 200
 _WARM_UP_RUNS = 2  # the runtime plans its memory in the first, and allocates that in the second
 _CLEAR_LEAD = 7  # a sign test: the squared lead of one side, for each round, that chance gives once in 100 times
+_WIDE_LEAD, _FEW_ROUNDS = 1.15, 3  # a long job needs no more rounds, if one side wins each by that much
 _NOISY = 0.1  # the distance between the quartiles, as a share of the ratio
 _SLOWER = 0.97
 
@@ -143,11 +144,13 @@ class Stopwatch:
 
     def gain(self, first: Timed, second: Timed, threshold: float, seconds: float = 2 * _SECONDS) -> float:
         """How many times faster the second is. Stops once it is clear on which side of the threshold that lies."""
-        ratios: list[float] = []
+        ratios, spent = list[float](), 0.0
         for before, after in self.rounds(first, second, seconds):
             ratios.append(before / after)
+            spent += (before + after) / 1000
+            is_wide = min(ratios) > threshold * _WIDE_LEAD or max(ratios) < threshold / _WIDE_LEAD
             lead = sum(1 if ratio >= threshold else -1 for ratio in ratios)
-            if lead**2 >= _CLEAR_LEAD * len(ratios):
+            if lead**2 >= _CLEAR_LEAD * len(ratios) or (is_wide and len(ratios) >= _FEW_ROUNDS and spent > seconds):
                 break
         return statistics.median(ratios)
 

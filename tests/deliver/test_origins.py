@@ -272,3 +272,10 @@ def test_a_merged_decoder_computes_both_steps_with_each_weight_once(tmp_path):
         for one, other in zip(want, got):
             np.testing.assert_allclose(other, one, atol=1e-5)
     assert got[1].size == 0
+
+
+def test_a_job_of_several_graphs_is_shown_under_its_name(tmp_path, hub):
+    folder_of(
+        tmp_path / "hub", {"config.json": {}, **{f"{stem}_model.onnx": encoder() for stem in ("encoder", "decoder")}}
+    )
+    assert "hf://owner/name, 2 graphs" in call("hf://owner/name", tmp_path / "out", "--no-verify").output

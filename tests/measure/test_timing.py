@@ -68,3 +68,10 @@ def test_remove_padding_is_timed_on_a_padded_batch(tmp_path):
 def test_a_workload_that_cannot_be_timed():
     assert "pass --benchmark too" in refusal(call(BERT, "--dry-run", "--threads", 2), 2)
     assert "give another --batch or --length" in optimize(BERT, benchmark=True, length=9999).warnings[0]
+
+
+@pytest.mark.parametrize(("before", "after", "rounds"), [(4000, 2000, 3), (4000, 3800, 7), (40, 20, 7)])
+def test_only_a_long_job_with_a_wide_lead_is_timed_in_few_rounds(before, after, rounds):
+    stopwatch, runs = Stopwatch(read_signature(load_model(BERT)), CPU, None, Workload()), []
+    assert stopwatch.gain(lambda: runs.append(None) or before, lambda: after, 1.03) == before / after
+    assert len(runs) == rounds

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import pickle
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -21,6 +23,7 @@ from .session import Outputs, Session
 from .vision_language import EmbeddedDecoder, cut_to_lookup, image_token, only_output
 
 Files = Mapping[Part, Source]
+_MOST_SEEN_BYTES = 1 << 28
 
 
 class Route(NamedTuple):
@@ -48,7 +51,16 @@ def routes_of(export: Export) -> list[Route]:
 class LoadedExport:
     """Loads each graph when it is first needed. Raises Refused or RuntimeMissing."""
 
-    def __init__(self, export: Export, files: Files | None = None, target: Target = CPU, **settings: Any) -> None:
+    def __init__(
+        self,
+        export: Export,
+        files: Files | None = None,
+        target: Target = CPU,
+        seen: dict[bytes, Outputs] | None = None,
+        **settings: Any,
+    ) -> None:
+        """`seen` keeps the image encoder's outputs, which are most of a job's work, for the next time."""
+        self._seen = seen
         self._export, self._files, self._target, self._settings = export, files or {}, target, settings
         self._graphs: dict[Part, LoadedGraph] = {}
 
@@ -79,12 +91,21 @@ class LoadedExport:
     def encode(self, feeds: Feeds) -> Encoded:
         if not feeds or (part := self._export.part(Duty.ENCODER, Duty.IMAGE_ENCODER)) is None:
             return Encoded(feeds, {})
-        encoder = self.graph(part)
-        taken = {name: value for name, value in feeds.items() if name in encoder.session.inputs}
-        outputs = encoder.run(taken, hold=encoder.signature.outputs)
+        if part.duty is Duty.IMAGE_ENCODER and self._seen is not None:
+            key = hashlib.sha256(pickle.dumps(feeds)).digest()
+            outputs = self._seen.get(key) or {name: np.asarray(x) for name, x in self._run(part, feeds).items()}
+            if sum(x.nbytes for known in self._seen.values() for x in known.values()) < _MOST_SEEN_BYTES:
+                self._seen[key] = outputs
+        else:
+            outputs = self._run(part, feeds)
         if connector := self._export.part(Duty.CONNECTOR):
             outputs = {"features": only_output(self.graph(connector), next(iter(outputs.values())))}
         return Encoded(feeds, outputs)
+
+    def _run(self, part: Part, feeds: Feeds) -> Outputs:
+        encoder = self.graph(part)
+        taken = {name: value for name, value in feeds.items() if name in encoder.session.inputs}
+        return encoder.run(taken, hold=encoder.signature.outputs)
 
     def decoding(self, route: Route, encoded: Encoded, capacity: int) -> Decoding:
         """For texts of up to `capacity` tokens."""

@@ -84,3 +84,10 @@ def test_a_prompt_has_the_marks_that_the_processor_puts_around_an_image(folder, 
 def test_an_embedding_table_is_expected_to_hold_no_attention():
     lookup = graph("int64[B,S] input_ids", "y = Gather(table, input_ids)", table=TABLE)
     assert optimize(lookup, require_fused=True).model_type == "other"
+
+
+def test_the_original_encodes_each_image_once_for_all_graphs(folder, monkeypatch):
+    meter = Meter(folder, list(np.random.default_rng(0).integers(0, 255, (8, 8, 8, 3), np.uint8)))
+    first = meter.samples(folder.part(Duty.CONNECTOR))
+    monkeypatch.setattr(LoadedExport, "_run", None)
+    assert all(len(meter.samples(part)) == len(first) for part in folder.parts)

@@ -21,6 +21,7 @@ from ...models.settings import Settings
 from ...runtime.feeds import Feeds, Sample
 from ...runtime.loaded_export import Files, LoadedExport
 from ...runtime.process import OutOfMemory, Refused, RuntimeMissing
+from ...runtime.session import Outputs
 from ...targets import CPU, Target
 from .choosing import GraphDistance, tasks_of
 from .measurement import Measurement
@@ -58,6 +59,7 @@ class Meter:
         self._probes: dict[Part, list[Sample]] = {}
         self._distances: dict[Part, GraphDistance] = {}
         self._few: list[Case] = []
+        self._seen: dict[bytes, Outputs] = {}
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -234,7 +236,7 @@ class Meter:
     @contextlib.contextmanager
     def _original(self) -> Iterator[LoadedExport]:
         try:
-            yield LoadedExport(self._export, target=self._target)
+            yield LoadedExport(self._export, target=self._target, seen=self._seen)
         except (Refused, RuntimeMissing) as error:
             remedy = "; try a larger machine" if isinstance(error, OutOfMemory) else ""
             raise InputError(f"real inputs need the original to run, which fails: {error}{remedy}") from error

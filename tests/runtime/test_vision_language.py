@@ -68,6 +68,7 @@ def test_every_graph_gets_samples_and_a_changed_connector_shows_in_the_loss(fold
     connector = folder.part(Duty.CONNECTOR)
     same, changed = (meter.loss({connector: noisy(connector.source, size)}).accuracy.loss for size in (0, 1))
     assert same < 1e-6 < 0.1 < changed
+    assert not meter.loss({connector: connector.source}).accuracy.others, "other words for an image are no loss"
 
 
 def test_a_prompt_has_the_marks_that_the_processor_puts_around_an_image(folder, tmp_path):

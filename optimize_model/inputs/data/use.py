@@ -40,6 +40,11 @@ class Use:
         return bool(self.start) or self.sees
 
     @property
+    def has_one_answer(self) -> bool:
+        """As a translation or a transcript has. A description, like a chat, may go on in many ways that are as good."""
+        return bool(self.start)
+
+    @property
     def continues(self) -> bool:
         """Whether the data is the start of the text that is written."""
         return self.writes and not self.replies

@@ -96,7 +96,7 @@ class Scorer:
             signature = use.parts[-1].signature
             if kind == REPLIES:
                 tasks: list[Task] = [(Transcripts if use.takes == "audio" else Replies)(signature, REPLIES, settings)]
-                tasks = tasks if use.replies else []
+                tasks = tasks if use.has_one_answer else []
             elif kind == _RUN:
                 tasks = tasks_of(signature, seen.outputs, settings)
             else:
@@ -125,7 +125,7 @@ class Scorer:
             yield _Seen(
                 _RUN, {}, {name: np.asarray(decoding.outputs[name]) for name in others if name in decoding.outputs}
             )
-        if use.replies or self.metric:
+        if use.has_one_answer or self.metric:
             yield _Seen(REPLIES, {}, {REPLIES: self._replies(batch, loaded, route, encoded, is_original)})
 
     def _other_outputs(self, route: Route) -> list[str]:

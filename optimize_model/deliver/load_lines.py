@@ -49,7 +49,11 @@ def load_lines(folder: Path, written: list[Path], loader: str | None, in_browser
         name = "SentenceTransformer" if head == "FeatureExtraction" else "CrossEncoder"
         return [f"from sentence_transformers import {name}", f'model = {name}({path}, backend="onnx")']
     if loader != "optimum" and (folder / COMPONENTS).exists() and LOADERS["transformers"].graphs_in(folder):
-        return ["from transformers.exporters import ExportedModel", f"model = ExportedModel.from_pretrained({path})"]
+        needs = "transformers 5" + (f"; with 4, use Optimum's ORTModelFor{head}" if head else "")
+        return [
+            f"from transformers.exporters import ExportedModel  # {needs}",
+            f"model = ExportedModel.from_pretrained({path})",
+        ]
     if head:
         takes_cache = head not in ("CausalLM", "Seq2SeqLM", "SpeechSeq2Seq", "Vision2Seq") or _has_cache(graphs)
         avoids_merged = bool(graphs[2:]) and graphs[0].with_name("decoder_model_merged.onnx").exists()

@@ -57,6 +57,7 @@ def prepared(call: Call, progress: Progress) -> Iterator[tuple[Call, Origin | No
             origin, graphs = _exported(origin, home, exported, loader, progress)
         _stage(staged, home, graphs, loader)
         if (tokenizer := exported / "tokenizer.json").exists():
+            (staged / tokenizer.name).unlink(missing_ok=True)
             (staged / tokenizer.name).symlink_to(tokenizer)
         try:
             yield replace(call, source=staged), origin

@@ -132,6 +132,14 @@ def test_a_checkpoint_gets_the_layout_of_its_loader(tmp_path, exporter, version,
         assert files(output) - {"report.json"} == {"config.json", graph}
 
 
+def test_the_exporters_tokenizer_replaces_an_outdated_one(tmp_path, exporter, monkeypatch):
+    source = folder_of(tmp_path / "in", {"config.json": {}, "model.safetensors": {}, "tokenizer.json": {"old": 1}})
+    script = EXPORTER + 'pathlib.Path(asked["folder"], "tokenizer.json").write_text("{}")'
+    monkeypatch.setattr(exporting, "_COMMAND", [script if part == EXPORTER else part for part in exporting._COMMAND])
+    report_of(source, tmp_path / "out")
+    assert [json.loads((tmp_path / side / "tokenizer.json").read_text()) for side in ("in", "out")] == [{"old": 1}, {}]
+
+
 def test_a_vision_language_checkpoint_keeps_its_images_or_says_so(tmp_path, exporter, monkeypatch):
     source = folder_of(tmp_path / "in", {"config.json": {"vision_config": {}}, "model.safetensors": {}})
     assert report_of(source, tmp_path / "whole")["origin"]["exporter"].startswith("['native']")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ....errors import InputError
+from ....models.settings import Settings
 
 
 def _export(request: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +33,9 @@ def _export(request: dict[str, Any]) -> dict[str, Any]:
         error = native.export(model, folder, _tell, multimodal.ImageCalls(model, source))
     else:
         error = (flat if is_flat else native).export(model, folder, _tell)
-    if (source / "tokenizer_config.json").exists() and not (source / "tokenizer.json").exists():
+    # The oldest files do not name their kind, and GenAI cannot read those.
+    is_current = "type" in Settings((source,)).read("tokenizer.json").get("model", {})
+    if (source / "tokenizer_config.json").exists() and not is_current:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if hasattr(tokenizer, "backend_tokenizer"):
             tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))

@@ -101,7 +101,13 @@ def test_a_published_export_is_used_and_nothing_else_that_is_large_is_downloaded
     assert downloaded(tmp_path) == {*POOLED, "onnx/model.onnx", "onnx/model.onnx_data"}
     assert files(tmp_path / "out") == {*POOLED, "model.onnx"}
     assert hub[0] == "refs/pr/1" and set(hub[1:]) == {COMMIT}
-    assert report["origin"] == {"name": "hf://owner/name", "revision": COMMIT, "exporter": None, "difference": None}
+    assert report["origin"] == {
+        "name": "hf://owner/name",
+        "revision": COMMIT,
+        "exporter": None,
+        "difference": None,
+        "left_out": [],
+    }
     assert report["models"][0]["input"] == "hf://owner/name/model.onnx" and "SentenceTransformer(" in report["load"][1]
 
 

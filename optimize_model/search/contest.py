@@ -26,7 +26,7 @@ class Trial:
     speed: float | None
     """Relative to the original; None where the target cannot be timed."""
     loss: float | None
-    """Of the first output, on the validation data; None if the model does not run."""
+    """Of the first output, on data that it was not fitted to; None if the model does not run."""
     share: float | None
     """Of its bound that the worst output has lost, with a margin for chance. Up to 1 is within."""
     size: int
@@ -109,11 +109,14 @@ class Contest:
     def _loss(self, rival: Candidate) -> tuple[float | None, float | None]:
         if not is_lossy(rival) or not rival.meter.has("validation"):
             return 0.0, 0.0
+        max_loss = rival.builds[0].original.request.max_loss
         try:
             found = rival.loss("validation")
+            # Where only the margin for chance is in the way, more data narrows it, far sooner than calibrating would.
+            if found.share(max_loss) <= 1 < share_of(found, max_loss) and not _is_fitted(rival):
+                found = rival.loss("calibration")
         except (Mismatch, OutOfMemory):
             return None, None
-        max_loss = rival.builds[0].original.request.max_loss
         self.standings = Standings(found.accuracy.measure, found.bounds(max_loss))
         return found.accuracy.loss, share_of(found, max_loss)
 
@@ -132,6 +135,12 @@ class Contest:
 
 def _figures(candidate: Candidate) -> list[Figures]:
     return [build.figures for build in candidate.builds]
+
+
+def _is_fitted(candidate: Candidate) -> bool:
+    """Whether it has seen the calibration split."""
+    configs = (build.config for build in candidate.builds)
+    return any(config.calibrated or config.dropped_neurons or config.kv_cache or config.float16 for config in configs)
 
 
 def is_lossy(candidate: Candidate) -> bool:

@@ -13,6 +13,7 @@ from optimize_model.measure.loss import Measurement
 from optimize_model.measure.timing import Stopwatch
 from optimize_model.progress import OutOfTime, TimeLimit
 from optimize_model.search import contest, tuning
+from optimize_model.search.candidate import Candidate
 
 BERT = "bert-optimum-eager-op14"
 
@@ -71,6 +72,17 @@ def test_a_winner_that_misses_on_the_held_out_data_gives_way(clock, encoder, mon
     monkeypatch.setattr(Measurement, "miss", lambda self, max_loss=None: "too much")
     result = optimize(encoder, fastest=True, verify=False)
     assert outcomes(result)["exact"] == "shipped" and "fastest-missed" in codes(result) and not result.changes
+
+
+def test_a_form_that_only_chance_puts_in_doubt_is_judged_on_more_data(clock, encoder, monkeypatch):
+    asked, loss = [], Candidate.loss
+    monkeypatch.setattr(Candidate, "loss", lambda self, split: asked.append(split) or loss(self, split))
+    monkeypatch.setattr(
+        Measurement, "cautious_share", lambda self, max_loss=None: 1.2 if asked[-1] == "validation" else 0.9
+    )
+    found = outcomes(optimize(encoder, fastest=True, verify=False))
+    assert found["int8"] == "shipped" and "int8, calibrated" not in found
+    assert asked[:2] == ["validation", "calibration"] and asked[-1] == "held-out"
 
 
 def test_without_real_inputs_it_stays_exact(clock):

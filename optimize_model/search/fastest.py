@@ -10,7 +10,6 @@ from typing import Any
 from ..config import Config
 from ..measure.sameness.result import Mismatch
 from ..models.decoders import speculation_obstacle
-from ..models.export import Duty
 from ..models.signature import Kind
 from ..notes import Note, warning
 from ..passes import tradeoffs
@@ -155,13 +154,6 @@ class Fastest:
         # Blocks read a prompt slowly, so calibration would follow anyway. They are only an answer for the hurried.
         if start.meter.splits.use.continues and trial.speed and not start.builds[-1].original.request.time_limit:
             return
-        if start.meter.splits.use.sees:  # The image takes most of the time, and the decoder loses most.
-            rival = self._on_rung(start, min(usual) + 1, max)
-            for build in self._on_rung(start, None).builds:
-                rival = rival.swapped(build) if build.original.part.duty is Duty.IMAGE_ENCODER else rival
-            yield (trial := self._contest.enter("int8, decoder in blocks", rival))
-            if _is_within(trial):
-                return
         for rung in range(min(usual) + 1, len(rungs)):
             yield (trial := self._contest.enter(rungs[rung].name, self._on_rung(start, rung, max)))
             if _is_within(trial) or (self._contest.gain_over_leader(trial) or 1) < 1:

@@ -14,8 +14,6 @@ from optimize_model import optimize
 from optimize_model.measure.loss import Meter
 from optimize_model.models.export import Duty, exports_among
 from optimize_model.runtime.loaded_export import LoadedExport
-from optimize_model.search import tuning
-from optimize_model.search.contest import Contest
 
 IMAGE = 39
 TABLE = np.random.default_rng(1).standard_normal((VOCABULARY, 32), np.float32)
@@ -94,21 +92,3 @@ def test_the_original_encodes_each_image_once_for_all_graphs(folder, monkeypatch
     first = meter.samples(folder.part(Duty.CONNECTOR))
     monkeypatch.setattr(LoadedExport, "_run", None)
     assert all(len(meter.samples(part)) == len(first) for part in folder.parts)
-
-
-def test_where_int8_is_too_lossy_only_the_decoder_gets_blocks_first(folder, tmp_path, monkeypatch):
-    schemes = {}
-
-    def enter(contest, name, rival, **more):
-        schemes[name] = {build.original.part.duty: build.config.scheme for build in rival.builds}
-        return entered(contest, name, rival, **more)
-
-    entered = Contest.enter
-    monkeypatch.setattr(Contest, "enter", enter)
-    monkeypatch.setattr(Contest, "_speed", lambda *_: (1.0, None))
-    monkeypatch.setattr(Contest, "_loss", lambda *_: (0.1, {"int8": 2}.get([*schemes][-1], 0.5)))
-    monkeypatch.setattr(tuning, "_is_worth_tuning", lambda build: False)
-    images = list(np.random.default_rng(0).integers(0, 255, (8, 8, 8, 3), np.uint8))
-    optimize(tmp_path, dry_run=True, fastest=True, data=images, verify=False)
-    mixed = schemes["int8, decoder in blocks"]
-    assert mixed.pop(Duty.IMAGE_ENCODER) is None and set(mixed.values()) == {"int8-block32"}

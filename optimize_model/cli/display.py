@@ -141,13 +141,9 @@ class Display(Terminal):
         table = Table("Tried", *figures, "", box=box.ROUNDED, border_style="dim")
         for trial in search["trials"]:
             speed = "not timed" if trial["speed"] is None else f"{trial['speed']:.2f}x"
-            loss = (
-                "does not run"
-                if trial["loss"] is None
-                else f"{trial['loss']:.2g}"
-                if trial["outcome"] != "offered"
-                else ""
-            )
+            loss = "does not run" if trial["loss"] is None else f"{trial['loss']:.2g}"
+            if trial["outcome"] == "offered":  # It was only timed.
+                loss = ""
             style = "bold green" if trial["outcome"] == "shipped" else None
             table.add_row(trial["name"], speed, loss, decimal(trial["size"]), trial["outcome"], style=style)
         self._out.print(table)

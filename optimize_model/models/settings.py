@@ -55,15 +55,10 @@ class Settings:
         ids, text = self.token_ids("eos"), self.special_text("eos")
         if text is None:
             return ids
-        model = self.read("tokenizer.json").get("model")
+        model = (tokenizer := self.read("tokenizer.json")).get("model")
         vocabulary = model.get("vocab") if isinstance(model, dict) else None
-        own = self.added_tokens().get(text, vocabulary.get(text) if isinstance(vocabulary, dict) else None)
+        own = added_tokens(tokenizer).get(text, vocabulary.get(text) if isinstance(vocabulary, dict) else None)
         return list(dict.fromkeys([*ids, own] if type(own) is int else ids))
-
-    def added_tokens(self) -> dict[str, int]:
-        added = self.read("tokenizer.json").get("added_tokens")
-        entries = [entry for entry in added if isinstance(entry, dict)] if isinstance(added, list) else []
-        return {str(entry.get("content")): entry["id"] for entry in entries if type(entry.get("id")) is int}
 
     def special_text(self, kind: str) -> str | None:
         """The tokenizer's `bos`, `eos`, `pad` or other token, as text."""
@@ -130,6 +125,13 @@ class Settings:
         if any(type(token) is not int for token in ids):
             raise self.wrong(key, "a token id, or a list of them")
         return ids
+
+
+def added_tokens(tokenizer: dict[str, Any]) -> dict[str, int]:
+    """Of the contents of tokenizer.json."""
+    added = tokenizer.get("added_tokens")
+    entries = [entry for entry in added if isinstance(entry, dict)] if isinstance(added, list) else []
+    return {str(entry.get("content")): entry["id"] for entry in entries if type(entry.get("id")) is int}
 
 
 def read_json(path: Path) -> dict[str, Any]:

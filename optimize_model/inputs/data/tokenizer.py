@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ...errors import InputError
-from ...models.settings import Settings
+from ...models.settings import Settings, added_tokens
 from .examples import Example, Turns
 from .files import library
 
@@ -53,7 +53,7 @@ class Tokenizer:
 
     @cached_property
     def image_marks(self) -> tuple[list[int], list[int]]:
-        added = self._settings.added_tokens()
+        added = added_tokens(self._settings.read("tokenizer.json"))
         before, after = ([added[mark] for mark in side if mark in added] for side in _IMAGE_MARKS)
         return before, after
 

@@ -118,8 +118,11 @@ class Actions:
 
     @property
     def rows(self) -> Rows:
-        has_encoder = bool(self.signature.with_role(Role.CONTEXT, Role.CROSS_PAST))
-        return "many" if not self._is_decoder else "one" if has_encoder else "both"
+        if not self._is_decoder:
+            return "many"
+        if self.signature.with_role(Role.CONTEXT, Role.CROSS_PAST):
+            return "one"
+        return "guesses" if self.config.speculate else "both"
 
     @property
     def ladder(self) -> Ladder:

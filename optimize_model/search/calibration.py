@@ -57,7 +57,6 @@ def _before_quantizing(config: Config) -> Config:
         last_token_logits=False,
         genai=False,
         context_length=None,
-        speculate=False,
         disable=set(config.disable) - later,
         enable=set(config.enable) - later,
     )

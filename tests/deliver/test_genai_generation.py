@@ -120,6 +120,23 @@ def test_guesses_from_the_text_keep_the_greedy_tokens_in_fewer_runs(tmp_path):
     assert run(folder, [long[::-1], long], steps=5, ngram_size=0, chunk_size=0)[0] == after_long
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_calibration_lets_no_guess_share_a_range_with_another(quantize, tmp_path):
+    source = data_files.export(tmp_path / "export", "llama-optimum-sdpa-op18", eos_token_id=END).parent
+    options = FusionOptions(genai=True, quantize=quantize, kv_cache="int8", speculate=True)
+    optimize(source, folder := tmp_path / "fast", options=options, data=data_files.text_file(tmp_path, 8), verify=False)
+
+    def logits(pieces):
+        params = og.GeneratorParams(model := og.Model(str(folder)))
+        params.set_speculative_options(ngram_size=0)
+        generator = og.Generator(model, params)
+        for piece in (PROMPT, *pieces):
+            generator.append_tokens(np.array(piece, np.int32))
+        return generator.get_logits()[0, -1]
+
+    np.testing.assert_allclose(logits([PROMPT[:5]]), logits([token] for token in PROMPT[:5]), rtol=0, atol=1e-5)
+
+
 def test_wrong_logits_for_a_run_of_guesses_fail_verification(tmp_path, monkeypatch):
     monkeypatch.setattr(last_token, "LONGEST_RUN", 16)
     with pytest.raises(VerificationError, match="a run of guesses"):

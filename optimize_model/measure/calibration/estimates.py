@@ -40,7 +40,7 @@ def offered_schemes(program: Program, dtype: ir.DataType, bits: int, rows: Rows,
     is_run = partial(runs, program, dtype=dtype, is_rearranged=is_rearranged)
     plain = [
         shifted if scheme.bits == 4 and is_run(shifted := replace(scheme, symmetric=False)) else scheme
-        for scheme in product_schemes(program, dtype, bits, is_rearranged=is_rearranged)
+        for scheme in product_schemes(program, dtype, bits, rows, is_rearranged=is_rearranged)
     ]
     turned = [
         replace(s, rotation=ROTATED.rotation) for s in plain if s.activations == "token" or (s.block and bits == 4)

@@ -25,9 +25,10 @@ from . import smoothing
 from .editor import Editor
 
 _OPERATOR = "ms.GroupQueryAttention"
-_PASTS, _TOTAL, _SCALES = slice(3, 5), 6, slice(12, 14)
+_PASTS, _TOTAL, _SINKS, _SCALES = slice(3, 5), 6, slice(11, 12), slice(12, 14)
 _INPUTS = 17
 _INT8 = {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}
+_ENOUGH_HEADS = 8  # to occupy a usual number of threads
 
 Attend = Callable[[Builder], Sequence[ir.Value]]
 
@@ -120,7 +121,7 @@ def _replace(editor: Editor, node: ir.Node, peaks: Mapping[str, np.ndarray] | No
         steps = smoothing.steps_of(node, *(peaks[past.name or ""] for past in pasts))
         call = call.changed(slice(3), smoothing.in_steps(g, node, steps))
         one = g.constant([1], F32)
-        in_integers = call.changed(_SCALES, [one, one], **_INT8)
+        in_integers = _untiled(g, call.changed(_SCALES, [one, one], **_INT8))
         length, total = g.Gather(g.Shape(editor.ids), [1]), _total(g, call)
         # A cache that grows, as under beam search, has no room for the prompt.
         is_prompt = g.And(g.Greater(length, [LONGEST_RUN]), g.GreaterOrEqual(capacity, total))
@@ -135,6 +136,17 @@ def _replace(editor: Editor, node: ir.Node, peaks: Mapping[str, np.ndarray] | No
     for past, old, new in zip(pasts, node.outputs[1:], presents):
         assert past.shape is not None
         editor.give_out(old, new, past.shape)
+
+
+def _untiled(g: Builder, call: _PendingAttention) -> _PendingAttention:
+    """A sink that gets no weight selects the plain kernel, which gives each head one thread.
+
+    On few tokens that is faster than the tiled one, and a token's sums do not depend on the others in its run.
+    """
+    heads = call.settings["num_heads"].value
+    if heads < _ENOUGH_HEADS or any(call.inputs[_SINKS]):
+        return call
+    return call.changed(_SINKS, [g.constant([np.finfo(np.float32).min] * heads, F32)])
 
 
 def _total(g: Builder, call: _PendingAttention) -> ir.Value:

@@ -13,8 +13,6 @@ from ...graph.nodes import producer
 from ...graph.opsets import BLOCKED_OPSET
 from .rotation import GELUS
 
-_HUGE = np.finfo(np.float32).max
-
 
 class Integers(NamedTuple):
     """The input is `(codes - zero_point) * scale * factor`."""
@@ -42,8 +40,8 @@ def by_token(g: Builder, x: ir.Value) -> Integers:
         peaks = g.Max(peaks, g.Mul(g.ReduceMin(x, [-1]), np.float32((zero - 255) / zero)))
     if rank < 2 or g.program.ceiling < BLOCKED_OPSET or target.standard_only or target.in_browser:
         return Integers(g.QuantizeLinear(g.Div(x, peaks), step, zero_point), peaks, zero_point, float(step))
-    # With each row as one block, there is no pass for the division. The zero points need the shape of the scales.
+    # With each row as one block, there is no pass for the division. All layers share the zero points.
     scales = g.Mul(peaks, step)
-    zero_points = g.QuantizeLinear(scales, _HUGE, zero_point) if zero else None
+    zero_points = g.expand(zero_point, facts.shape(scales)) if zero else None
     codes = g.QuantizeLinear(x, scales, zero_points, axis=rank - 1, block_size=facts.width(x))
     return Integers(codes, scales, zero_point)

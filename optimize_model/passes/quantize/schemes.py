@@ -17,7 +17,8 @@ from ...targets.operators.integers import EIGHT_BITS
 
 Activations = Literal["batch", "token", "block", "static", "float"]
 # An encoder multiplies many rows at once, a decoder also one in each step, and that of an encoder-decoder only one.
-Rows = Literal["many", "both", "one"]
+# One that speculates checks several guesses at once, and each must come out as it would alone.
+Rows = Literal["many", "both", "one", "guesses"]
 
 _NAME = re.compile(r"int([48])-(?:(batch|token|float)|block(16|32|64|128|256))(-asymmetric)?(?:-rotated(16|32|64))?")
 _RANGES = {"batch": "one range for each batch", "token": "per-token ranges", "static": "static ranges"}
@@ -105,8 +106,12 @@ class Ladder(NamedTuple):
     """Safe on any input. Those before it need a measurement that shows them harmless."""
 
 
+def _per_channel(rows: Rows) -> list[Scheme]:
+    return [PER_TOKEN] if rows == "guesses" else [PER_BATCH, PER_TOKEN]
+
+
 def ladder(target: Target, bits: int, rows: Rows) -> Ladder:
-    channels, blocks = [PER_BATCH, PER_TOKEN, ROTATED], [BLOCKS_8[USUAL_BLOCK], BLOCKS_8[16]]
+    channels, blocks = [*_per_channel(rows), ROTATED], [BLOCKS_8[USUAL_BLOCK], BLOCKS_8[16]]
     if target.on_gpu:
         channels, blocks = [], blocks[:1]
     elif target.in_browser:  # In WebAssembly, integers are slower than floats for one row, and blocks always.
@@ -131,9 +136,11 @@ def runs(program: Program, scheme: Scheme, dtype: ir.DataType, *, is_rearranged:
     return scheme.bits == 4 or target.computes(EIGHT_BITS)
 
 
-def product_schemes(program: Program, dtype: ir.DataType, bits: int, *, is_rearranged: bool) -> list[Scheme]:
+def product_schemes(
+    program: Program, dtype: ir.DataType, bits: int, rows: Rows, *, is_rearranged: bool
+) -> list[Scheme]:
     """What calibration chooses among, with `bits` or more."""
-    schemes = (*(BLOCKS_4.values() if bits == 4 else ()), *BLOCKS_8.values(), PER_BATCH, PER_TOKEN)
+    schemes = (*(BLOCKS_4.values() if bits == 4 else ()), *BLOCKS_8.values(), *_per_channel(rows))
     schemes += (WEIGHTS_ONLY,) if program.target.in_browser else ()
     return [scheme for scheme in schemes if runs(program, scheme, dtype, is_rearranged=is_rearranged)]
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 from attention_graphs import REAL, hiding
@@ -11,6 +12,7 @@ from harness import EXPORTS, rewritten, session_of
 from optimize_model.measure.kv_peaks import kv_peaks
 from optimize_model.models.decoders import CAPACITY, LONGEST_RUN
 from optimize_model.models.roles import read_signature
+from optimize_model.passes.kv_cache import buffers
 from optimize_model.runtime.feeds import Sample
 from optimize_model.storage import load_model
 
@@ -34,7 +36,7 @@ def in_one_run(model, text=TEXT):
 def in_pieces(model, window_capacity=64):
     """The logits of each piece."""
     session, pieces = session_of(model), []
-    buffers = {
+    caches = {
         spec.name: ort.OrtValue.ortvalue_from_numpy(
             np.full(
                 (len(TEXT), spec.shape[1], 64 if spec.shape[2] == CAPACITY else window_capacity, spec.shape[3]),
@@ -50,7 +52,7 @@ def in_pieces(model, window_capacity=64):
         for name, array in feeds_of(session, TEXT[:, :end], start).items():
             binding.bind_cpu_input(name, array)
         binding.bind_output("logits")
-        for name, buffer in buffers.items():
+        for name, buffer in caches.items():
             binding.bind_ortvalue_input(name, buffer)
             binding.bind_ortvalue_output(name.replace("past_key_values", "past").replace("past", "present"), buffer)
         session.run_with_iobinding(binding)
@@ -93,6 +95,20 @@ def test_an_int8_cache_is_near_the_original_in_prompts_runs_and_steps(case):
     types = {value.type.tensor_type.elem_type for value in result.model.graph.input if "past" in value.name}
     assert (types, result.blocks.fused) == ({onnx.TensorProto.INT8}, result.ops["If"])
     assert 1e-4 < error(model, result) < 0.05  # rounding moves keys by 1%, and these softmaxes are sharp
+
+
+@pytest.mark.parametrize("case", [*INT8, "a window"])
+def test_with_enough_heads_the_untiled_kernel_gives_the_same(case, monkeypatch):
+    def has_sinks(result):
+        nodes = ir.from_proto(result.model).graph.all_nodes()
+        return any(any(node.inputs[11:12]) for node in nodes if node.op_type == "GroupQueryAttention")
+
+    tiled = in_int8(model := INT8[case]() if case in INT8 else decoder(WINDOWED))
+    monkeypatch.setattr(buffers, "_ENOUGH_HEADS", 4)
+    untiled = in_int8(model)
+    assert (has_sinks(tiled), has_sinks(untiled)) == (False, True)
+    for got, want in zip(in_pieces(untiled.model), in_pieces(tiled.model), strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.abs(want).max())
 
 
 def test_the_peaks_are_those_of_all_samples():

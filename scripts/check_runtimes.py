@@ -24,7 +24,7 @@ from runtime_probes import Probe, probes
 from optimize_model import OptionError, optimize
 from optimize_model.graph.driver import rewrite
 from optimize_model.graph.program import Program
-from optimize_model.measure.sameness import Comparison, Reference
+from optimize_model.measure.sameness import Comparison, Reference, check
 from optimize_model.models.roles import read_signature
 from optimize_model.storage import load_model
 from optimize_model.targets import CPU
@@ -114,7 +114,7 @@ def check_models(models: list[Path]) -> int:
             continue
         signature = read_signature(load_model(path))
         newest = optimize(path, runtime=str(NEWEST), verify=False)
-        verdict = Reference.record(path, signature, Comparison(), target=CPU).check(newest.model)
+        verdict = check(Reference.record(path, signature, Comparison(), target=CPU), newest.model)
         is_old = Version.parse(result.runtime.written_for) < Version.parse(newest.runtime.oldest)
         if result.verification.status != "passed" or not (
             "does not load" in verdict.reason if is_old else verdict.status == "passed"

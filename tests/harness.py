@@ -11,7 +11,7 @@ import onnxruntime as ort
 
 from optimize_model.config import Config
 from optimize_model.inputs.sampling import sampled_outputs
-from optimize_model.measure.sameness import Reference
+from optimize_model.measure.sameness import Reference, check
 from optimize_model.models.roles import read_signature
 from optimize_model.passes.actions import Actions
 from optimize_model.passes.rewriting import rewrite_model
@@ -117,16 +117,16 @@ def codes(result):
 
 
 def verify(original, candidate, signature, comparison, target="cpu", **settings):
-    return Reference.record(original, signature, comparison, target=Target(target), **settings).check(candidate)
+    return check(Reference.record(original, signature, comparison, target=Target(target), **settings), candidate)
 
 
 def verified(source, target="cuda", **options):
     """Optimizes, and checks the result as the command does: for models that the CPU cannot load, or lossy flags."""
     result, signature = rewritten(source, target, **options), read_signature(load_model(source))
-    check = verify(
+    verdict = verify(
         source, result.model, signature, comparison(settled(Config(target=target, **options))), target=target
     )
-    assert check.status == "passed", check.reason
+    assert verdict.status == "passed", verdict.reason
     return result
 
 

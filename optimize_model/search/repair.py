@@ -11,7 +11,7 @@ from ..config import Config, Step
 from ..errors import OptionError
 from ..graph.opsets import OLDEST
 from ..graph.program import WHOLE_MODEL
-from ..measure.sameness import Reference
+from ..measure.sameness import Reference, check
 from ..measure.sameness.assumptions import forget_shapes, names_with_several_sizes, non_binary_masks, stale_shape
 from ..notes import Note, warning
 from ..passes import tradeoffs
@@ -84,7 +84,7 @@ class _Bisection:
         self._report(f"trial {self._made} of about {self._expected}")
         trial = self._build.rival(config, step_limit)
         try:
-            return self._reference.check(trial.path).status == "failed"
+            return check(self._reference, trial.path).status == "failed"
         except OptionError:
             return None
 
@@ -96,7 +96,7 @@ def _contradiction(build: Build, reference: Reference) -> Diagnosis | None:
         return None
     forget_shapes(model := original.load())
     cleaned = original.files.enter_context(stage(model, original.destination)).path
-    if original.record(cleaned, reference.comparison).check(build.path).status != "passed":
+    if check(original.record(cleaned, reference.comparison), build.path).status != "passed":
         return None
     original.truth = cleaned
     cause = f"the input contradicts itself: {stale}, and ONNX Runtime trusts the value_info"

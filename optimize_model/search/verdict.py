@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..config import Config
-from ..measure.sameness import Comparison, Reference, Verification
+from ..measure.sameness import Comparison, Reference, Verification, check
 from ..passes import tradeoffs
 from ..runtime.session import installed_version
 from ..targets import Target
@@ -53,13 +53,13 @@ def judge(build: Build) -> Judgement:
     if tradeoffs.rounds_to_integers(build.config):
         return _quantized(build)
     reference = original.reference(comparison(build.config))
-    verdict = reference.check(build.path)
+    verdict = check(reference, build.path)
     if float16_costs_much(build.config, verdict) and (own := original.reference_on_own_text(reference.comparison)):
         random = (
             "on random tokens and KV caches, "
             f"float16 differs by {verdict.largest_difference:.1e} of an output's largest magnitude or more"
         )
-        if (verdict := (reference := own).check(build.path)).status == "passed":
+        if (verdict := check(reference := own, build.path)).status == "passed":
             verdict = replace(verdict, reason=f"compared on text that the original generated; {random}")
     return Judgement(verdict, (build.config, reference) if verdict.status == "failed" else None)
 
@@ -78,9 +78,8 @@ def _quantized(build: Build) -> Judgement:
     reference = original.reference(wanted)
     # Calibration sees no padding, whose outputs may so move far more than those of real tokens.
     lenient = replace(wanted, calibrated=has_samples or original.has_data, padding_zeroed=True)
-    verdict = replace(reference, comparison=lenient if has_samples else replace(lenient, tolerance=math.inf)).check(
-        build.path
-    )
+    lenient = lenient if has_samples else replace(lenient, tolerance=math.inf)
+    verdict = check(replace(reference, comparison=lenient), build.path)
     if verdict.status == "failed":
         remedy = "try without --quantize, or with " + ("a smaller --max-loss" if original.has_data else "--data")
         remedy = "try without --kv-cache" if config.kv_cache else remedy

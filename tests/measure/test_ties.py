@@ -5,7 +5,7 @@ import onnx
 import pytest
 from harness import EXPORTS, model_of, rewritten
 
-from optimize_model.measure.sameness import Comparison, Reference
+from optimize_model.measure.sameness import Comparison, Reference, check
 from optimize_model.models.roles import read_signature
 from optimize_model.storage import load_model
 from optimize_model.targets import CPU
@@ -40,6 +40,6 @@ def choosing(opening, margin):
 @pytest.mark.parametrize(("margin", "status"), [(1e-6, "passed"), (1e-2, "failed")])
 def test_only_a_near_tie_earns_other_prompts(margin, status):
     opening = record(LLAMA).runs[0][0].feeds["input_ids"][0, 0]
-    verdict = record(choosing(opening, -margin)).check(rewritten(choosing(opening, margin), genai=True).model)
+    verdict = check(record(choosing(opening, -margin)), rewritten(choosing(opening, margin), genai=True).model)
     assert verdict.status == status
     assert ("near-tie" in verdict.reason) == (status == "passed")

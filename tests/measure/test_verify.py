@@ -6,54 +6,10 @@ import weakref
 import numpy as np
 import onnx
 import pytest
-from harness import EXPORTS, verify
+from harness import EXPORTS
+from verifying import BERT, GPT2, check, model, unary
 
-from optimize_model.errors import InputError
-from optimize_model.measure.sameness import Comparison, Reference
-from optimize_model.measure.sameness.positions import sighted
-from optimize_model.models.roles import read_signature
 from optimize_model.runtime import session as runtime
-from optimize_model.storage import load_model
-from optimize_model.targets import CPU
-
-GPT2 = EXPORTS / "gpt2-optimum-eager-op14.onnx"
-BERT = EXPORTS / "bert-dynamo-sdpa-op20.onnx"
-
-
-def model(text, opset=18):
-    imports = f'["": {opset}, "com.microsoft": 1]'
-    return onnx.parser.parse_model(f"<ir_version: 10, opset_import: {imports}> g {text}")
-
-
-def unary(body, declared="float[B,N]", result=None, opset=18):
-    return model(f"({declared} x) => ({result or declared} y) {{ {body} }}", opset)
-
-
-def check(original, optimized, *, user_inputs=None, target="cpu", **comparison):
-    signature = read_signature(load_model(original))
-    return verify(original, optimized, signature, Comparison(**comparison), user_inputs=user_inputs, target=target)
-
-
-def altered(path, body, output=0):
-    """The export with `body` computing one output, y, from its former value, x."""
-    result = onnx.load(path)
-    name = result.graph.output[output].name
-    tail = model(f"() => () {{ {body} }}").graph.node
-    for nodes, names in ((result.graph.node, {name: "tail.x"}), (tail, {"x": "tail.x", "y": name})):
-        for node in nodes:
-            node.input[:] = [names.get(each, each) for each in node.input]
-            node.output[:] = [names.get(each, each) for each in node.output]
-    result.graph.node.extend(tail)
-    return result
-
-
-def at_padding(value, only="real"):
-    """A body that overwrites padding positions: all of them, or only those before the first real token."""
-    return f"""one = Constant<value_int=1>() last = Constant<value_ints=[2]>() v = Constant<value_float={value}>()
-        real = Identity(attention_mask) leading = CumSum(attention_mask, one)
-        dims = Shape(x) axis = Constant<value_ints=[1]>() length = Gather(dims, axis) start = Neg(length)
-        end = Constant<value_ints=[9999]>() new = Slice({only}, start, end, axis)
-        wide = Unsqueeze(new, last) keep = Cast<to=9>(wide) y = Where(keep, x, v)"""
 
 
 @pytest.mark.parametrize(
@@ -228,43 +184,6 @@ def test_a_random_model_is_compared_where_it_can_be(body, status):
     assert result.status == status and ("same random numbers" in result.reason) == (status == "passed")
 
 
-def test_only_positions_that_see_nothing_may_differ():
-    reference = Reference.record(GPT2, read_signature(load_model(GPT2)), Comparison(), target=CPU)
-    assert reference.check(altered(GPT2, at_padding(5.0, only="leading"))).status == "passed"
-    assert "right padding" in reference.check(altered(GPT2, at_padding(5.0))).reason
-    infinite = at_padding(3e38, only="leading").replace("y = Where(keep, x, v)", "w = Add(v, v) y = Where(keep, x, w)")
-    assert "not finite" in reference.check(altered(GPT2, infinite)).reason
-
-
-def test_the_left_padding_of_an_encoder_is_compared():
-    changed = altered(BERT, at_padding(5.0, only="leading"))
-    assert "left padding" in check(BERT, changed).reason
-    assert check(BERT, changed, right_padding_only=True).status == "passed"
-
-
-def test_zeroed_padding_passes_only_when_announced():
-    zeroed = altered(BERT, at_padding(0.0))
-    assert check(BERT, zeroed).status == "failed"
-    assert check(BERT, zeroed, padding_zeroed=True).status == "passed"
-    assert check(BERT, altered(BERT, "y = Neg(x)"), padding_zeroed=True).status == "failed"
-
-
-@pytest.mark.parametrize(
-    ("causal", "window", "expected"),
-    [(False, None, "111111111"), (True, None, "000111111"), (False, 4, "011111100"), (True, 4, "000111100")],
-)
-def test_which_positions_see_a_real_token(causal, window, expected):
-    real = np.array([[0, 0, 0, 1, 1, 0, 0, 0, 0]], bool)
-    assert "".join(str(int(seen)) for seen in sighted(real, causal, window)[0]) == expected
-
-
-@pytest.mark.parametrize(("position", "status"), [(-1, "passed"), (0, "failed")])
-def test_last_token_logits(position, status):
-    last = altered(GPT2, f"i = Constant<value_ints=[{position}]>() y = Gather<axis=1>(x, i)")
-    assert check(GPT2, last, last_token_logits=True).status == status
-    assert check(GPT2, last).status == "failed"
-
-
 def test_each_model_decodes_from_its_own_presents():
     """A drift that is within tolerance in any one step adds up in the loop."""
     text = """(float[B,1,S,2] x, int64[B,T] mask, float[B,1,P,2] past) => (float[B,1,T,2] present) {{
@@ -332,52 +251,6 @@ def test_with_a_gpu_the_check_runs_on_cuda():
     assert (result.status, result.where) == ("passed", "CUDA")
 
 
-def test_user_inputs_join_the_comparison(tmp_path):
-    np.savez(path := tmp_path / "in.npz", x=np.float32([[1000]]))
-    clipped = unary('k = Constant<value_float=100.0>() y = Clip(x, "", k)')
-    assert check(unary("y = Identity(x)"), clipped).status == "passed"
-    assert "in.npz" in check(unary("y = Identity(x)"), clipped, user_inputs=path).reason
-
-
-def test_user_inputs_verify_a_model_that_accepts_no_others(tmp_path):
-    np.savez(path := tmp_path / "in.npz", x=np.ones((997, 1), np.float32))
-    picky = unary("s = Constant<value_ints=[1, 997]>() y = Reshape(x, s)")
-    result = check(picky, picky, user_inputs=path)
-    assert (result.status, result.samples) == ("passed", 1)
-
-
-@pytest.mark.parametrize(
-    ("write", "message"),
-    [
-        (lambda path: None, "cannot read"),
-        (lambda path: path.write_bytes(b"text"), "not an .npz"),
-        (lambda path: np.savez(path, x=np.array([{}], dtype=object)), "plain arrays"),
-        (lambda path: np.savez(path, z=np.float32([[1]])), "no array for the input 'x'"),
-        (lambda path: np.savez(path, x=np.float32([[1]]), z=1), "'z' is not an input"),
-        (lambda path: np.savez(path, x=np.float64([[1]])), "is float64, but the model takes float32"),
-        (lambda path: np.savez(path, x=np.float32([1])), "rejects these inputs"),
-    ],
-)
-def test_bad_user_inputs_get_one_line(tmp_path, write, message):
-    write(path := tmp_path / "in.npz")
-    with pytest.raises(InputError, match=message) as caught:
-        check(unary("y = Neg(x)"), unary("y = Neg(x)"), user_inputs=path)
-    assert "\n" not in str(caught.value)
-
-
-POOLING = """(int64[B,S] input_ids, int64[B,S] attention_mask) => (float[B,2] y)
-    <float[3,2] table = {{1, 2, 3, 4, 5, 6}}, int64[1] tokens = {{1}}, int64[1] last = {{2}}, int64 first = {{0}},
-     float[1,1] one = {{1}}, float wrong = {{{1}}}> {{
-    causal = Trilu(one) x = Gather(table, input_ids) m = Cast<to=1>(attention_mask) real = Unsqueeze(m, last)
-    masked = Mul(x, real) sum = ReduceSum<keepdims=0>({0}, tokens)
-    start = Gather<axis=1>(real, first) late = Sub(causal, start) fault = Mul(late, wrong) y = Add(sum, fault) }}"""
-
-
-@pytest.mark.parametrize(("summed", "status"), [("masked", "failed"), ("x", "passed")])
-def test_a_pooled_output_is_compared_after_left_padding_unless_it_reads_that(summed, status):
-    assert check(model(POOLING.format(summed, 0.0)), model(POOLING.format(summed, 1.0))).status == status
-
-
 def test_each_model_decodes_from_its_own_states():
     text = """(int64[B,S] input_ids, float[B,"2","3"] "input.cache.0.recurrent_states.0")
         => (float[B,2,3] "output.cache.0.recurrent_states.0") {{
@@ -385,18 +258,3 @@ def test_each_model_decodes_from_its_own_states():
     }}"""
     result = check(model(text.format(1.0)), model(text.format(1.00015)))
     assert result.status == "failed" and "decode step 1" in result.reason
-
-
-def test_a_mask_of_patches_follows_the_image_and_marks_its_padding():
-    text = """(float[B,"3",H,W] pixel_values, bool[B,R,C] patch_attention_mask) => (float[B,N,1] y)
-        <int64[3] flat = {{0, -1, 1}}> {{
-        patches = Conv<strides=[8, 8]>(pixel_values, w) x = Reshape(patches, flat)
-        m = Cast<to=1>(patch_attention_mask) real = Reshape(m, flat) y = {}(x, real) }}"""
-    original, zeroed = (model(text.format(name)) for name in ("Add", "Mul"))
-    zeroed.graph.node.insert(4, onnx.helper.make_node("Add", ["x", "real"], ["sum"]))
-    zeroed.graph.node[5].input[0] = "sum"
-    for each in (original, zeroed):
-        each.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((1, 3, 8, 8), np.float32), "w"))
-    result = check(original, zeroed, padding_zeroed=True)
-    assert (result.status, result.samples) == ("passed", 4)
-    assert "right padding" in check(original, zeroed).reason

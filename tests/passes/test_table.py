@@ -6,7 +6,7 @@ import pytest
 from harness import BERT, EXPORTS, rewritten
 
 from optimize_model.config import Config
-from optimize_model.measure.sameness import Reference
+from optimize_model.measure.sameness import Reference, check
 from optimize_model.models.export import Part
 from optimize_model.passes.table import cpu_table, optional_names
 from optimize_model.search.verdict import comparison
@@ -30,7 +30,7 @@ def names_that_matter(model):
 def test_the_results_hold_without_any_one_name(model):
     failed = {}
     for name in names_that_matter(model) & optional_names().keys():
-        verdict = reference(model, comparison(Config(disable=[name]))).check(rewritten(model, disable=[name]).model)
+        verdict = check(reference(model, comparison(Config(disable=[name]))), rewritten(model, disable=[name]).model)
         if verdict.status != "passed":
             failed[name] = verdict.reason
     assert failed == {}

@@ -1,10 +1,7 @@
 """The last line of a plain run: what `--fastest` is likely to gain. The ranges are those of docs/performance.md."""
 
-from pathlib import Path
-
 from ..deliver.call import Call
 from ..deliver.result import Outcome
-from ..models.settings import Settings
 from ..passes import tradeoffs
 from ..passes.rewriting import target_of
 
@@ -19,8 +16,8 @@ def next_step(call: Call, outcomes: list[Outcome]) -> str | None:
         return None
     target, within = target_of(result.config), "within a loss that it measures"
     is_text = result.model_type in ("bert", "bart", "gpt") and "Conv" not in result.before.operators
-    has_tokenizer = is_text and Settings.beside(Path(outcome.input)).find("tokenizer.json")
-    flags = "--fastest" if has_tokenizer or call.request.data is not None else "--fastest --data SAMPLES"
+    has_inputs = (is_text and outcome.has_tokenizer) or call.request.data is not None
+    flags = "--fastest" if has_inputs else "--fastest --data SAMPLES"
     if target.on_gpu:
         return f"{flags} would try float16, {within}"
     if target.in_browser or any("Quantize" in name or "NBits" in name for name in result.before.operators):

@@ -28,7 +28,7 @@ _EPILOG = "Exit status: 0 compared; 1 unreadable input; 2 wrong usage; 3 OTHER d
 def compare(**arguments: Any) -> None:
     """Print the accuracy, size and speed of the model or folder OTHER beside those of ORIGINAL, whoever made them."""
     from ..deliver.comparing import compare
-    from ..deliver.deliverable import explained
+    from ..deliver.explaining import explained
     from .display import Display
 
     display = Display()

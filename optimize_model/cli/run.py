@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..deliver.call import Call
-from ..deliver.deliverable import explained
+from ..deliver.explaining import explained
 from ..deliver.report import as_entry
 from ..deliver.result import Outcome
 from ..deliver.run import run

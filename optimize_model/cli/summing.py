@@ -1,8 +1,8 @@
 """The graphs of one job as one entry of the report, so that a folder fits on a screen."""
 
 import os
-import re
 from collections import Counter
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -46,9 +46,8 @@ def summed(entries: list[Entry]) -> Entry:
 def _common(paths: list[str | None]) -> str:
     """The folder that holds them all, or else their list."""
     named = [path for path in paths if path]
-    if not named or len({os.path.isabs(path) for path in named}) > 1:
-        return ", ".join(named)
-    return re.sub("^hf:/", "hf://", os.path.commonpath(named)) or "."
+    shared = takewhile(lambda names: len(set(names)) == 1, zip(*(path.split(os.sep) for path in named)))
+    return os.sep.join(names[0] for names in shared) or ", ".join(named)
 
 
 def _added(parts: list[dict[str, Any]]) -> dict[str, Any]:

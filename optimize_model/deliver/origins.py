@@ -15,6 +15,7 @@ import onnx_ir as ir
 from ..errors import InputError, OptimizeError, OptionError
 from ..models.export import COMPONENTS, Part
 from ..models.settings import Settings
+from ..models.signature import Role
 from ..progress import Progress
 from ..storage import is_among, side_files
 from .call import Call
@@ -103,7 +104,7 @@ def _downloaded(name: str, call: Call, progress: Progress) -> tuple[Path, Origin
     for names in loader.choices(home):
         repository.download(glob.escape(name) + ending for name in names for ending in ("", "_data*", ".data"))
         if graphs := loader.graphs_in(home):
-            if all(_is_usable(graph, home) for graph in graphs):
+            if _are_usable(graphs, home, loader):
                 return home, origin, loader, graphs
             break
     if (home / "config.json").is_file():
@@ -117,9 +118,13 @@ def _downloaded(name: str, call: Call, progress: Progress) -> tuple[Path, Origin
     )
 
 
-def _is_usable(graph: Path, home: Path) -> bool:
-    signature = Part(graph).signature
-    return signature.precision == ir.DataType.FLOAT and (not embeds(home) or "last_hidden_state" in signature.outputs)
+def _are_usable(graphs: list[Path], home: Path, loader: Loader) -> bool:
+    signatures = [Part(graph).signature for graph in graphs]
+    if loader.name == "genai" and not any(signature.with_role(Role.PAST) for signature in signatures):
+        return False
+    if embeds(home) and not all("last_hidden_state" in signature.outputs for signature in signatures):
+        return False
+    return all(signature.precision == ir.DataType.FLOAT for signature in signatures)
 
 
 def _exported(

@@ -16,6 +16,7 @@ from ..measure.loss import Accuracy
 from ..measure.sameness import Verification
 from ..measure.timing import Timing
 from ..models import handlers
+from ..models.decoders import speculation_obstacle
 from ..models.figures import Figures
 from ..notes import Note, warning
 from ..passes import tradeoffs
@@ -92,6 +93,7 @@ class Outcome:
 
     input: str
     output: Path | None
+    has_tokenizer: bool = False
     written: bool = False
     error: OptimizeError | None = None
     result: Result | None = None
@@ -112,7 +114,7 @@ def describe(build: Build) -> Result:
         blocks={kind.name: tally for kind, tally in rewritten.census.items()},
         shortfalls=build.shortfalls,
         rules=rewritten.rules,
-        changes=tradeoffs.chosen(config if "quantize" in rewritten.rules else config.amended(quantize=None)),
+        changes=tradeoffs.chosen(_in_effect(build)),
         coded_notes=[
             *rewritten.notes,
             *original.notes,
@@ -123,6 +125,16 @@ def describe(build: Build) -> Result:
         config=config,
         verification=build.verdict,
         search=original.standings,
+    )
+
+
+def _in_effect(build: Build) -> Config:
+    """Without the options that found nothing to change."""
+    config, rewritten, _ = build.written
+    return config.amended(
+        quantize=config.quantize if "quantize" in rewritten.rules else None,
+        kv_cache=config.kv_cache if any(note.code == "kv-cache-int8" for note in rewritten.notes) else None,
+        speculate=config.speculate and speculation_obstacle(build.original.signature) is None,
     )
 
 

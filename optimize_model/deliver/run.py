@@ -14,9 +14,9 @@ from ..progress import Progress
 from ..storage import check_writable, is_among, make_folder, write_atomically
 from . import folders, genai
 from .call import Call
-from .deliverable import make
 from .exported_model import deliverable_for
 from .load_lines import load_lines
+from .making import make
 from .origins import prepared, renamed
 from .plot import write_plot
 from .report import Report, is_report
@@ -52,9 +52,9 @@ def run(call: Call, progress: Progress, finished: Listener = lambda outcomes: No
 
 def _carry_out(call: Call, report: Report, progress: Progress, finished: Listener) -> None:
     if call.writes_genai_folder:
-        with genai.drafted(call) as draft:
-            _check_report(call, [*draft.files_read, *draft.files_written], [])
-            report.outcomes = make(draft, call, progress)
+        with genai.unfinished_folder(call) as folder:
+            _check_report(call, [*folder.files_read, *folder.files_written], [])
+            report.outcomes = make(folder, call, progress)
         finished(report.outcomes)
     elif call.request.draft:
         raise OptionError("--draft goes into a folder for GenAI; give a folder as the output")

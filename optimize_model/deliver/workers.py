@@ -17,7 +17,8 @@ from ..errors import OptimizeError
 from ..progress import Progress
 from ..signals import Stopped, signals_as_exceptions
 from .call import Call
-from .deliverable import Deliverable, make, unmade
+from .deliverable import Deliverable
+from .making import make, unmade
 from .result import Outcome
 
 

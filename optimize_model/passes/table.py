@@ -151,8 +151,9 @@ def passes(target: Target, actions: Actions) -> list[Pass]:
         Pass("pack-projections", "packing projections", packing.rules, when=config.genai),
         Pass("last-real-token", "keeping the last logits", None, actions.keep_last_real_token, config.genai),
         Pass("kv-buffers", "shrinking the KV buffers", RuleSet(), actions.shrink_kv_buffers, shrinks_buffers),
+        # Two switches that other passes read: attention's lowering, and kv-buffers.
         Pass("batch-turns", "taking a second turn in a batch, which needs ONNX Runtime 1.32", when=False),
-        Pass("window-buffers", "keeping only a sliding window in its KV buffer", when=False),  # within the one above
+        Pass("window-buffers", "keeping only a sliding window in its KV buffer", when=False),
         Pass(
             "integer-fusions",
             "fusing around int8 MatMuls",

@@ -22,10 +22,12 @@ class Tradeoff:
     """The error that verification then accepts."""
     assumes: Mapping[str, str] = field(default_factory=dict)
     """By subject. Two options contradict each other if they assume different things of one subject."""
+    measures_ranges: bool = False
+    """Whether it reads the calibration split, even if the weights are not calibrated."""
 
 
 TRADEOFFS = {
-    "float16": Tradeoff("computes in half precision", ("float16",), 0.03),
+    "float16": Tradeoff("computes in half precision", ("float16",), 0.03, measures_ranges=True),
     "float16_io": Tradeoff("float inputs and outputs are float16", ("float16",), 0.03),
     "quantize": Tradeoff("matrix products use 8-bit integers", ("quantize",), 0.5),
     "qordered": Tradeoff(
@@ -57,7 +59,9 @@ TRADEOFFS = {
         "pad prompts on the right; the logits are those of each row's last real token",
         assumes={"lengths": "any length", "rows": "a KV buffer for each row", "axes": "the axes that GenAI feeds"},
     ),
-    "kv_cache": Tradeoff("keys and values in a shared buffer are rounded to 8 bits", ("kv-buffers",), 0.5),
+    "kv_cache": Tradeoff(
+        "keys and values in a shared buffer are rounded to 8 bits", ("kv-buffers",), 0.5, measures_ranges=True
+    ),
     "speculate": Tradeoff(f"a run of up to {LONGEST_RUN} tokens gets logits for each, so that guesses can be checked"),
 }
 SHARED_ROWS = "shared-rows"
@@ -128,6 +132,11 @@ def tolerance(config: Config) -> float | None:
 def rounds_to_integers(config: Config) -> bool:
     """Generated inputs then show only that the model runs."""
     return bool(config.quantize or config.kv_cache)
+
+
+def is_fitted(config: Config) -> bool:
+    """Whether it has seen the calibration split, which then cannot measure it."""
+    return config.calibrated or bool(config.dropped_neurons) or any(t.measures_ranges for t in taken(config).values())
 
 
 def exact(config: Config) -> Config:

@@ -42,17 +42,17 @@ class Build:
     config: Config
     step_limit: int | None = None
     """For bisection: only this many optional rewrites are made."""
-    is_trial: bool = False
+    is_quiet: bool = False
     """Whether its passes are too small a matter to show as progress."""
 
-    def rival(self, config: Config | None = None, step_limit: int | None = None) -> Build:
-        build = Build(self.original, tradeoffs.settled(config or self.config), step_limit, is_trial=True)
+    def rival(self, config: Config | None = None, step_limit: int | None = None, *, is_quiet: bool = True) -> Build:
+        build = Build(self.original, tradeoffs.settled(config or self.config), step_limit, is_quiet)
         return build if step_limit is not None else self.original.builds.setdefault(build.config, build)
 
     @cached_property
     def written(self) -> Written:
         original, config, crashes = self.original, self.config, list[str]()
-        progress = Progress() if self.is_trial else original.progress
+        progress = Progress() if self.is_quiet else original.progress
         restrictions = verdict.comparison(config).restrictions
         sampler = partial(
             sampled_outputs,
@@ -155,4 +155,4 @@ class Candidate:
         return Candidate(tuple(build if other.original is build.original else other for other in self.builds))
 
     def amended(self, build: Build, **changes: Any) -> Candidate:
-        return self.swapped(Build(build.original, tradeoffs.settled(build.config.amended(**changes))))
+        return self.swapped(build.rival(build.config.amended(**changes), is_quiet=False))

@@ -113,7 +113,8 @@ class Contest:
         try:
             found = rival.loss("validation")
             # Where only the margin for chance is in the way, more data narrows it, far sooner than calibrating would.
-            if found.share(max_loss) <= 1 < share_of(found, max_loss) and not _is_fitted(rival):
+            is_fitted = any(tradeoffs.is_fitted(build.config) for build in rival.builds)
+            if found.share(max_loss) <= 1 < share_of(found, max_loss) and not is_fitted:
                 found = rival.loss("calibration")
         except (Mismatch, OutOfMemory):
             return None, None
@@ -135,12 +136,6 @@ class Contest:
 
 def _figures(candidate: Candidate) -> list[Figures]:
     return [build.figures for build in candidate.builds]
-
-
-def _is_fitted(candidate: Candidate) -> bool:
-    """Whether it has seen the calibration split."""
-    configs = (build.config for build in candidate.builds)
-    return any(config.calibrated or config.dropped_neurons or config.kv_cache or config.float16 for config in configs)
 
 
 def is_lossy(candidate: Candidate) -> bool:

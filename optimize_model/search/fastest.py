@@ -97,17 +97,13 @@ class Fastest:
             half = {"float16": True, "float16_io": self._asked.float16_io}
             self._contest.enter("float16", _changed(start, lambda build: half))
             yield (start := self._contest.leader)
-        if (wants_half and not self._asked.quantize) or tradeoffs.is_disabled(self._asked, "quantize"):
+        if wants_half and not self._asked.quantize:
             return
         for _ in chain(self._integers(start), self._fewer_neurons()):
             yield self._contest.leader
 
     def _integers(self, start: Candidate) -> Iterator[Trial]:
-        """From the scheme that is safe on any input; calibration, which is slow, only where it can gain."""
-        if self._asked.quantize == "int4":
-            yield self._calibrated(start, "int4")
-            return
-        if _has_kv_buffers(start) and not self._asked.float16:
+        if _has_kv_buffers(start) and not self._asked.float16 and not tradeoffs.is_disabled(self._asked, "kv-buffers"):
             # Its gain grows with the context, which is short in the job that is timed. So it only has to be harmless.
             small = _changed(start, lambda build: {"kv_cache": "int8"} if build.config.genai else {})
             yield from self._weights(small)
@@ -116,6 +112,16 @@ class Fastest:
         yield from self._weights(start)
 
     def _weights(self, start: Candidate) -> Iterator[Trial]:
+        if tradeoffs.is_disabled(self._asked, "quantize"):
+            if start is not self._contest.leader:
+                yield self._contest.enter("float weights", start, least_gain=0)
+        elif self._asked.quantize == "int4":
+            yield self._calibrated(start, "int4")
+        else:
+            yield from self._int8_first(start)
+
+    def _int8_first(self, start: Candidate) -> Iterator[Trial]:
+        """From the scheme that is safe on any input; calibration, which is slow, only where it can gain."""
         trials = [self._contest.enter("int8", usual := self._on_rung(start, None))]
         yield trials[0]
         notes = [
@@ -246,7 +252,8 @@ def _has_kv_buffers(best: Candidate) -> bool:
 
 
 def _can_speculate(best: Candidate) -> bool:
-    return speculation_obstacle(best.builds[-1].original.signature) is None
+    has_beams = best.meter.settings.number("num_beams", 1) > 1
+    return not has_beams and speculation_obstacle(best.builds[-1].original.signature) is None
 
 
 def _pads(best: Candidate) -> bool:

@@ -1,4 +1,4 @@
-"""One graph as the user gave it, and what is learnt about it once for all of its builds."""
+"""One graph before any pass, and what is learnt about it once for all of its builds."""
 
 from __future__ import annotations
 

@@ -232,3 +232,13 @@ def test_a_cache_whose_fixed_axes_are_named_by_digits_can_be_copied(tmp_path):
     options = FusionOptions(genai=True)
     result = optimize(export(tmp_path / "export", model), tmp_path / "fast", target="onnx", options=options)
     assert {"kv-cache-copied", "ran-under-genai"} <= set(codes(result))
+
+
+def test_options_that_a_model_declines_are_not_listed_as_changes(tmp_path):
+    options = FusionOptions(genai=True, kv_cache="int8", speculate=True, disable=["attention"])
+    source = data_files.export(tmp_path / "export", "llama-optimum-sdpa-op18", eos_token_id=END).parent
+    copied = optimize(source, tmp_path / "fast", options=options, data=data_files.text_file(tmp_path), verify=False)
+    assert {*copied.changes} == {"--genai", "--speculate"}
+    options = FusionOptions(genai=True, speculate=True)
+    recurrent = optimize(export(tmp_path / "hybrid", hybrid()), tmp_path / "other", options=options, verify=False)
+    assert {*recurrent.changes} == {"--genai"}

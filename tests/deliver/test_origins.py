@@ -7,10 +7,12 @@ import shutil
 import sys
 from pathlib import Path
 
+import data_files
 import numpy as np
 import onnx
 import pytest
 from command import call, refusal, start
+from decoder_graphs import decoder
 from harness import EXPORTS, model_of, session_of
 from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
@@ -119,6 +121,18 @@ def test_without_a_usable_export_the_safest_weights_are_exported(tmp_path, hub, 
     report = report_of("hf://owner/name", tmp_path / "out")
     assert downloaded(tmp_path) == {*POOLED, *published, "model.safetensors"}
     assert files(tmp_path / "out") == {*POOLED, "model.onnx"} and report["origin"]["exporter"] == "['flat'] True"
+
+
+def test_for_genai_a_published_graph_without_a_kv_cache_is_exported_again(tmp_path, hub, exporter):
+    onnx.save(decoder(), tmp_path / "exported.onnx")
+    folder_of(tmp_path / "hub", {"config.json": {"eos_token_id": 1}, "model.onnx": encoder(), "model.safetensors": 0})
+    assert report_of("hf://owner/name", tmp_path / "out", loader="genai")["origin"]["exporter"]
+    assert "genai_config.json" in files(tmp_path / "out")
+
+
+def test_a_repositorys_tokenizer_spares_the_advice_to_give_data(tmp_path, hub):
+    data_files.export(tmp_path / "hub", "bert-optimum-eager-op14")
+    assert "next: --fastest is likely" in call("hf://owner/name", "--dry-run", "--no-verify").stdout
 
 
 @pytest.mark.parametrize(

@@ -196,3 +196,15 @@ def test_the_int8_kv_cache_survives_weights_that_need_calibration(clock, tmp_pat
     options, data = FusionOptions(genai=True), text_file(tmp_path)
     config = optimize(source, tmp_path / "chat", options=options, fastest=True, data=data, verify=False).config
     assert (config.kv_cache, config.calibrated) == ("int8", True)
+
+
+@pytest.mark.parametrize("weights", [{"quantize": "int4"}, {"disable": ["quantize"]}])
+def test_the_int8_kv_cache_is_tried_whatever_the_weights(clock, weights, tmp_path, monkeypatch):
+    monkeypatch.setattr(contest.Contest, "_loss", lambda self, rival: (0.001, 0.1))
+    monkeypatch.setattr("optimize_model.search.levels.cheapest", lambda best, share: best)
+    monkeypatch.setattr(Measurement, "miss", lambda self, max_loss=None: None)
+    source = export(tmp_path / "export", "llama-optimum-sdpa-op18", eos_token_id=1, num_beams=2).parent
+    options, data = FusionOptions(genai=True, kv_cache="int8", **weights), text_file(tmp_path)
+    result = optimize(source, tmp_path / "chat", options=options, fastest=True, data=data, verify=False)
+    assert (result.config.kv_cache, result.config.quantize) == ("int8", weights.get("quantize"))
+    assert "--speculate" not in result.changes  # GenAI does not speculate with beams

@@ -25,7 +25,7 @@ def costing(monkeypatch, costs, noise=(1,)):
     def benchmark_really(watch, *models):
         return benchmark(Stopwatch(watch.signature, CPU, None, Workload()), *models)
 
-    monkeypatch.setattr("optimize_model.deliver.deliverable.benchmark", benchmark_really)
+    monkeypatch.setattr("optimize_model.deliver.making.benchmark", benchmark_really)
     monkeypatch.setattr(original, "Stopwatch", type("Costs", (Stopwatch,), {"load": load, "rounds": rounds}))
     monkeypatch.setattr("optimize_model.measure.timing._MAX_ROUNDS", 7)
 

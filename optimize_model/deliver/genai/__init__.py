@@ -4,6 +4,6 @@
 `config` writes GenAI's own, and `folder` keeps it all under a hidden name until it has been verified.
 """
 
-from .folder import GenAIFolder, drafted
+from .folder import GenAIFolder, unfinished_folder
 
-__all__ = ["GenAIFolder", "drafted"]
+__all__ = ["GenAIFolder", "unfinished_folder"]

@@ -17,7 +17,7 @@ from ...config import Config
 from ...errors import OptionError, VerificationError
 from ...measure.sameness import Verification, under_genai
 from ...models.decoders import cannot_run, ports_of
-from ...models.export import COMPONENTS, Duty, Export, Part, Source
+from ...models.export import Duty, Export, Part, Source
 from ...models.figures import Figures
 from ...models.roles import read_signature
 from ...models.settings import Settings
@@ -33,19 +33,18 @@ from .. import manifest
 from ..call import Call
 from ..deliverable import Deliverable
 from ..folders import weights_of
+from ..loaders import small_files
 from ..result import Result
 from . import assembly, config, speculation
 from .export import Graphs, find
 from .settings import search_options, short_context, token_ids
 
 CONFIG, _AUDIO_CONFIG = "genai_config.json", "audio_processor_config.json"
-# Configuration, tokenizers, chat templates and licences, and not other copies of the weights.
-_COPIED_SUFFIXES, _COPIED_STEMS = (".jinja", ".json", ".md", ".model", ".tiktoken", ".txt"), ("LICENSE", "NOTICE")
 _READ_IF_THERE = ("chat_template.jinja", *under_genai.TOKENIZER_FILES)
 
 
 @contextlib.contextmanager
-def drafted(call: Call) -> Iterator[GenAIFolder]:
+def unfinished_folder(call: Call) -> Iterator[GenAIFolder]:
     """In a dry run, the files are in the system's temporary folder. Raises OptimizeError."""
     assert isinstance(call.source, Path)
     if any(target_of(found).in_browser for found in call.configs.values()):
@@ -53,20 +52,20 @@ def drafted(call: Call) -> Iterator[GenAIFolder]:
     output = None if call.dry_run else call.output
     if output is None and not call.dry_run:
         raise OptionError("--genai writes a folder; give an output")
-    graphs, guesser = find(call.source, output), find(call.request.draft, output) if call.request.draft else None
+    graphs, draft = find(call.source, output), find(call.request.draft, output) if call.request.draft else None
     if output and output.exists() and not output.is_dir():
         raise OptionError(f"--genai writes a folder, and {str(output)!r} is a file; give another OUTPUT")
-    for found in filter(None, (graphs, guesser)):
+    for found in filter(None, (graphs, draft)):
         if output and is_among(output, [found.home, *(model.parent for model in found.models)]):
             raise OptionError(f"--genai would overwrite the export in {str(output)!r}; give another folder as OUTPUT")
-    if call.request.sample_inputs and (graphs.encoder or guesser):
+    if call.request.sample_inputs and (graphs.encoder or draft):
         raise OptionError("--sample-inputs suits one model, and this folder gets two; leave it out")
     # On the output's file system, so that renaming is atomic.
     parent = output and next(place for place in (output, *output.absolute().parents) if place.exists())
     with writing(output):
         scratch = Path(tempfile.mkdtemp(prefix=".optimize-model-", dir=parent))
     try:
-        yield GenAIFolder(graphs, guesser, scratch, call.output, call.files_given)
+        yield GenAIFolder(graphs, draft, scratch, call.output, call.files_given)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -75,11 +74,11 @@ class GenAIFolder(Deliverable):
     """Its last graph is the decoder. Before it may come Whisper's encoder, or a draft model that guesses tokens."""
 
     def __init__(
-        self, graphs: Graphs, guesser: Graphs | None, scratch: Path, output: Path | None, given: list[Path]
+        self, graphs: Graphs, draft: Graphs | None, scratch: Path, output: Path | None, given: list[Path]
     ) -> None:
         self._output, self._scratch, self._unfinished = output, scratch, scratch / "unfinished"
         self._settings, self._copied = Settings((graphs.home,)), _copied(graphs.home)
-        self._read = [model for found in (graphs, guesser) if found for model in found.models]
+        self._read = [model for found in (graphs, draft) if found for model in found.models]
         self._given = given
         self._files: dict[Part, tuple[Path, str]] = {}
         """For each graph, the user's file and the name in the folder."""
@@ -92,13 +91,13 @@ class GenAIFolder(Deliverable):
             copy_atomically(path, self._unfinished / path.name)
 
         exports = [
-            self._export(found, name) for found, name in ((guesser, config.DRAFT), (graphs, config.DECODER)) if found
+            self._export(found, name) for found, name in ((draft, config.DRAFT), (graphs, config.DECODER)) if found
         ]
         # Faults in the settings should not cost a whole rewrite.
         vocabulary = exports[-1].parts[-1].signature.with_role(Role.IDS)[0].limit or 1 << 31
         token_ids(self._settings, vocabulary)
         search_options(self._settings, vocabulary)
-        if guesser:
+        if draft:
             speculation.check_pair(*exports)
         super().__init__(exports, {part: output and output / name for part, (_, name) in self._files.items()})
 
@@ -212,15 +211,15 @@ class GenAIFolder(Deliverable):
         """A new folder appears at once. An existing one keeps the user's files, and gets the configuration last."""
         output = self._output
         assert output is not None
-        drafts = [path for path in self._unfinished.iterdir() if path.is_file()]
+        files = [path for path in self._unfinished.iterdir() if path.is_file()]
         with writing(output):
             if not output.exists():
                 (finished := self._unfinished.with_name("finished")).mkdir()  # without the hidden folders of the builds
-                manifest.renew(finished, [draft.replace(finished / draft.name) for draft in drafts])
+                manifest.renew(finished, [file.replace(finished / file.name) for file in files])
                 output.absolute().parent.mkdir(parents=True, exist_ok=True)
                 os.replace(finished, output)
                 return
-            written = [output / draft.name for draft in sorted(drafts, key=lambda path: path.name == CONFIG)]
+            written = [output / file.name for file in sorted(files, key=lambda path: path.name == CONFIG)]
             for path in written:
                 if path.is_dir():
                     raise OSError(f"{path.name!r} in it is a directory")
@@ -239,8 +238,4 @@ class GenAIFolder(Deliverable):
 
 
 def _copied(home: Path) -> list[Path]:
-    def is_wanted(path: Path) -> bool:
-        is_text = path.suffix.lower() in _COPIED_SUFFIXES or path.name.upper().startswith(_COPIED_STEMS)
-        return is_text and path.is_file() and path.name not in (CONFIG, _AUDIO_CONFIG, COMPONENTS, manifest.NAME)
-
-    return sorted(filter(is_wanted, home.iterdir()))
+    return [path for path in small_files(home) if path.parent == home and path.name not in (CONFIG, _AUDIO_CONFIG)]

@@ -70,8 +70,9 @@ def _decoder(model: Any) -> Iterator[FlatGraph]:
         ones = mask(sizes.batch, sizes.past + sizes.length)
         positions = ones.cumsum(1)[:, sizes.past :].contiguous() - 1
         ids = token_ids(model, sizes.batch, sizes.length)
-        past = _filled(template, sizes)
-        if sizes.past:  # A deep model magnifies rounding many times as much on a random cache as on its own.
+        if not sizes.past:
+            past = _filled(template, sizes)
+        else:  # A deep model magnifies rounding many times as much on a random cache as on its own.
             with torch.no_grad():
                 _, *present = run(inputs(sizes._replace(length=sizes.past, past=0))).values()
             past = {name: tensor.contiguous() for name, tensor in zip(template, present)}

@@ -137,7 +137,7 @@ class Display(Terminal):
             self._line(label, line)
 
     def _search(self, search: dict[str, Any]) -> None:
-        figures = (Column(title, justify="right") for title in ("Speed", search["measure"] or "Loss", "Size"))
+        figures = (Column(title, justify="right") for title in ("Speed", "Loss", "Size"))
         table = Table("Tried", *figures, "", box=box.ROUNDED, border_style="dim")
         for trial in search["trials"]:
             speed = "not timed" if trial["speed"] is None else f"{trial['speed']:.2f}x"
@@ -148,7 +148,7 @@ class Display(Terminal):
             table.add_row(trial["name"], speed, loss, decimal(trial["size"]), trial["outcome"], style=style)
         self._out.print(table)
         if search["bounds"]:
-            self._line("bound", "; ".join(search["bounds"]))
+            self._line("bound", f"{'; '.join(search['bounds'])} (a form must keep a margin from it)")
 
     def _timing(self, timing: dict[str, Any]) -> None:
         times = f"{_milliseconds(timing['before_ms'])} before, {_milliseconds(timing['after_ms'])} after"

@@ -117,7 +117,7 @@ def describe(build: Build) -> Result:
         changes=tradeoffs.chosen(_in_effect(build)),
         coded_notes=[
             *rewritten.notes,
-            *original.notes,
+            *dict.fromkeys(original.notes),
             *(warning("rewrite-crashed", text) for text in crashes),
             *(warning("hint-ignored", text) for text in hints),
             *_caveats(build),

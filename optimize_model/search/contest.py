@@ -11,6 +11,7 @@ from ..measure.loss import Measurement
 from ..measure.sameness.result import Mismatch
 from ..measure.timing import NotTimed, Timed, Timing, benchmark_job
 from ..models.figures import Figures
+from ..notes import Note
 from ..passes import tradeoffs
 from ..runtime.loaded_export import Files
 from ..runtime.process import OutOfMemory
@@ -116,7 +117,8 @@ class Contest:
             is_fitted = any(tradeoffs.is_fitted(build.config) for build in rival.builds)
             if found.share(max_loss) <= 1 < share_of(found, max_loss) and not is_fitted:
                 found = rival.loss("calibration")
-        except (Mismatch, OutOfMemory):
+        except (Mismatch, OutOfMemory) as error:
+            rival.builds[-1].original.notes.append(Note("form-failed", f"a form that --fastest tried failed: {error}"))
             return None, None
         self.standings = Standings(found.accuracy.measure, found.bounds(max_loss))
         return found.accuracy.loss, share_of(found, max_loss)

@@ -87,6 +87,8 @@ def cheapest(best: Candidate, share: Share, *, only_upwards: bool = False) -> Ca
             used = share((rival := at(place)).loss("validation"))
         except Mismatch:
             used = math.inf
+        except OutOfMemory:  # More precise levels would need more still.
+            return within or best
         failed, passed, within = (failed, place, rival) if used <= 1 else (place, passed, within)
         if passed <= failed + 1 or _CLOSE_ENOUGH <= used <= 1 or (within and trial >= _USUAL_TRIALS):
             break
@@ -127,7 +129,7 @@ def _level(build: Build) -> int:
 def _scale(best: Candidate, build: Build, estimate: float) -> float:
     """A decoder's estimates are the job's KL divergence already. What an encoder's cost the job is measured."""
     part = build.original.part
-    with contextlib.suppress(Mismatch):
+    with contextlib.suppress(Mismatch, OutOfMemory):
         if estimate and best.meter.feeds_another(part):
             return best.meter.loss({part: build.path}, "validation").kl_divergence / estimate or 1.0
     return 1.0

@@ -12,6 +12,7 @@ from optimize_model import FusionOptions, optimize
 from optimize_model.measure.loss import Measurement
 from optimize_model.measure.timing import Stopwatch
 from optimize_model.progress import OutOfTime, TimeLimit
+from optimize_model.runtime.process import OutOfMemory
 from optimize_model.search import contest, tuning
 from optimize_model.search.candidate import Candidate
 
@@ -60,6 +61,16 @@ def test_a_form_that_is_no_faster_is_not_taken(clock, encoder):
     clock["quantize"] = -1
     result = optimize(encoder, fastest=True, verify=False)
     assert (outcomes(result)["exact"], result.changes) == ("shipped", {})
+
+
+def test_a_form_that_fails_is_named_with_its_cause(clock, encoder, monkeypatch):
+    def loss(self, split):
+        raise OutOfMemory("ONNX Runtime ran out of memory")
+
+    monkeypatch.setattr(Candidate, "loss", loss)
+    result = optimize(encoder, fastest=True, verify=False)
+    assert outcomes(result)["exact"] == "shipped"
+    assert result.notes.count("a form that --fastest tried failed: ONNX Runtime ran out of memory") == 1
 
 
 def test_a_bound_alone_searches_and_holds(clock, encoder):

@@ -170,7 +170,7 @@ def _checkpoint(model_id: str) -> Path:
 
 
 def _ours(export: Path, flags: str, folder: Path) -> None:
-    timing = ["--threads", THREADS] if "--fastest" in flags else []
+    timing = ["--threads", THREADS] if flags == "--fastest" else []
     _run("optimize_model", export, folder, "--genai", *([] if flags == "float32" else flags.split()), *timing)
 
 
@@ -235,7 +235,7 @@ def _write_gguf(checkpoint: Path, path: Path) -> None:
 def contenders(model_id: str, export: Path) -> list[Contender]:
     """None of them is given data."""
     settings = {
-        OURS: (partial(_ours, export), ["float32", "--fastest", "--fastest --max-loss 0.009", "--quantize int4"]),
+        OURS: (partial(_ours, export), ["float32", "--fastest", "--quantize int8", "--quantize int4"]),
         BUILDER: (partial(_builder, model_id), ["int8", "int4", "int4 k_quant_mixed"]),
         LLAMA_CPP: (partial(_llama_cpp, model_id), ["Q8_0", "Q4_K_M", "Q4_0"]),
         OPENVINO: (partial(_openvino, model_id), ["int8", "int4"]),

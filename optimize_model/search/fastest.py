@@ -23,6 +23,7 @@ from .contest import Contest, Trial, is_lossy, share_of
 _ROOM_FOR_LESS = 0.6  # of the bound: beyond it, a faster scheme has no chance
 _ROOM_FOR_INT4 = 0.25
 _WORTH_CALIBRATING = 1.08  # the gain of a scheme that is too lossy as it is
+_WORTH_A_FLOAT_CACHE = 1.2
 _WORTH_OFFERING = 1.05
 _ON_REQUEST = ("gelu_approximation", "qordered")  # lossy, and tried only if their flag is given
 # In percent of the feed-forward work: what to drop first, and what next, by whether the last was within the bound.
@@ -106,8 +107,13 @@ class Fastest:
         if _has_kv_buffers(start) and not self._asked.float16 and not tradeoffs.is_disabled(self._asked, "kv-buffers"):
             # Its gain grows with the context, which is short in the job that is timed. So it only has to be harmless.
             small = _changed(start, lambda build: {"kv_cache": "int8"} if build.config.genai else {})
-            yield from self._weights(small)
-            if any(build.config.kv_cache for build in self._contest.leader.builds):
+            trials = []
+            for trial in self._weights(small):
+                trials.append(trial)
+                yield trial
+            # Its loss may have been paid for with slower weights.
+            is_cheap = all((self._contest.gain_over_leader(trial) or 0) < _WORTH_A_FLOAT_CACHE for trial in trials)
+            if is_cheap and any(build.config.kv_cache for build in self._contest.leader.builds):
                 return
         yield from self._weights(start)
 

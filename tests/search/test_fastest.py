@@ -195,18 +195,20 @@ def test_a_form_that_changes_nothing_is_not_shipped_as_one(clock, encoder):
     assert outcomes(result)["exact"] == "shipped" and "int8" not in outcomes(result) and not result.changes
 
 
-def test_the_int8_kv_cache_survives_weights_that_need_calibration(clock, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("slowdown", "shipped"), [(0, ("int8", True)), (30, (None, False))])
+def test_the_int8_kv_cache_stays_unless_it_needs_much_slower_weights(clock, slowdown, shipped, tmp_path, monkeypatch):
     def loss(self, rival):
         config = rival.builds[-1].config
-        return (0.1, 2.0) if config.quantize and not config.calibrated else (0.01, 0.9)
+        return (0.1, 2.0) if config.kv_cache and not config.calibrated else (0.01, 0.9)
 
+    clock["calibrated"] = slowdown
     monkeypatch.setattr(contest.Contest, "_loss", loss)
     monkeypatch.setattr("optimize_model.search.levels.cheapest", lambda best, share: best)
     monkeypatch.setattr(Measurement, "miss", lambda self, max_loss=None: None)
     source = export(tmp_path / "export", "llama-optimum-sdpa-op18", eos_token_id=1).parent
     options, data = FusionOptions(genai=True), text_file(tmp_path)
     config = optimize(source, tmp_path / "chat", options=options, fastest=True, data=data, verify=False).config
-    assert (config.kv_cache, config.calibrated) == ("int8", True)
+    assert (config.kv_cache, config.calibrated) == shipped
 
 
 @pytest.mark.parametrize("weights", [{"quantize": "int4"}, {"disable": ["quantize"]}])

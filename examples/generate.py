@@ -16,15 +16,17 @@ if len(sys.argv) != 3 or not Path(sys.argv[1], "genai_config.json").is_file():
 folder, prompt = Path(sys.argv[1]), sys.argv[2]
 model = og.Model(str(folder))
 tokenizer = og.Tokenizer(model)
-if (folder / "chat_template.jinja").exists() or b'"chat_template"' in (folder / "tokenizer_config.json").read_bytes():
+config = json.loads((folder / "genai_config.json").read_bytes())["model"]
+settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+first = []
+if (folder / "chat_template.jinja").exists() or "chat_template" in settings:
     messages = json.dumps([{"role": "user", "content": prompt}])
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-else:  # a template adds the token that begins a text by itself
-    tokenizer.update_options(add_special_tokens="true")
-tokens = tokenizer.encode(prompt)
+elif settings.get("add_bos_token") or b'"SpecialToken"' in (folder / "tokenizer.json").read_bytes():
+    first = [config["bos_token_id"]]  # GenAI's tokenizer leaves it out, where transformers' adds it
+tokens = [*first, *tokenizer.encode(prompt)]
 
-params = og.GeneratorParams(model)
-context = json.loads((folder / "genai_config.json").read_bytes())["model"]["context_length"]
+params, context = og.GeneratorParams(model), config["context_length"]
 params.set_search_options(max_length=min(len(tokens) + NEW_TOKENS, context))  # the size of the KV buffer
 generator = og.Generator(model, params)
 generator.append_tokens(tokens)

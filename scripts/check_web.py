@@ -32,6 +32,7 @@ from optimize_model import FusionOptions, optimize
 from optimize_model.inputs.samples import draw
 from optimize_model.inputs.scenarios import Scenario, fit
 from optimize_model.measure.sameness import Comparison, Reference
+from optimize_model.measure.sameness.by_sample import compare
 from optimize_model.measure.sameness.difference import DifferenceTally
 from optimize_model.measure.sameness.result import Mismatch
 from optimize_model.models.roles import read_signature
@@ -83,7 +84,7 @@ def fault(reference: Reference, result: dict, folder: Path, tally: DifferenceTal
                 name: np.fromfile(folder / out["file"], out["type"]).reshape(out["dims"])
                 for name, out in found["outputs"].items()
             }
-            reference.compare(sample, expected, actual, tally)
+            compare(reference, sample, expected, actual, tally)
         tally.finish()
     except Mismatch as mismatch:
         return str(mismatch)

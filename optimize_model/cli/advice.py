@@ -22,4 +22,4 @@ def next_step(call: Call, outcomes: list[Outcome]) -> str | None:
         return f"{flags} would try float16, {within}"
     if target.in_browser or any("Quantize" in name or "NBits" in name for name in result.before.operators):
         return None
-    return f"{flags} is likely to run {'1.6x to 2.6x' if is_text else '1.5x to 2x'} as fast as the original, {within}"
+    return f"{flags} is likely to run {'1.6x to 2.9x' if is_text else '1.5x to 2x'} as fast as the original, {within}"

@@ -75,14 +75,17 @@ def test_the_tokenizers_end_token_ends_a_turn(tmp_path):
     assert run(folder, endless=False)[0] == text[: text.index(text[2])]
 
 
-def test_the_example_begins_a_base_models_text_with_its_first_token(tmp_path):
-    source = export(tmp_path / "export", model := decoder(), max_position_embeddings=12, eos_token_id=39)
-    add_tokenizer(source, 39, add_bos_token=True)
+@pytest.mark.parametrize("settings", [{"add_bos_token": True}, {}])
+def test_the_example_begins_a_text_with_a_first_token_only_if_the_tokenizer_does(settings, tmp_path):
+    source = export(
+        tmp_path / "export", model := decoder(), max_position_embeddings=12, eos_token_id=39, bos_token_id=0
+    )
+    add_tokenizer(source, 39, **settings)
     with_first, without = (greedy(model, [*first, 5], 4)[0] for first in ([0], []))
     assert with_first != without
     example = Path(__file__).parents[2] / "examples/generate.py"
     printed = subprocess.run([sys.executable, example, made(source)[0], "F"], capture_output=True, text=True).stdout
-    assert printed.startswith("".join(chr(ord("A") + token) for token in with_first))
+    assert printed.startswith("".join(chr(ord("A") + token) for token in (with_first if settings else without)))
 
 
 def test_settings_that_genai_rejects_are_not_written_and_those_that_it_lacks_are_named(tmp_path):

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from ..errors import InputError
@@ -91,6 +92,11 @@ def reranks(folder: Path) -> bool:
 
 def small_files(folder: Path) -> list[Path]:
     """The settings, the tokenizer and the licence; never PyTorch's weights or a repository's code."""
-    top = {path for pattern in SMALL_FILES for path in folder.glob(pattern) if not path.name.endswith(".index.json")}
+    top = set(filter(_is_small, folder.glob("*")))
     below = {path for name in module_folders(folder) for path in (folder / name).glob("*") if path.suffix != ".py"}
     return sorted(path for path in top | below if path.is_file() and path.name[0] != "." and path.name != COMPONENTS)
+
+
+def _is_small(path: Path) -> bool:
+    name = path.name.lower()
+    return any(fnmatch(name, pattern.lower()) for pattern in SMALL_FILES) and not name.endswith(".index.json")

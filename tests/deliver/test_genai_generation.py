@@ -245,3 +245,8 @@ def test_options_that_a_model_declines_are_not_listed_as_changes(tmp_path):
     options = FusionOptions(genai=True, speculate=True)
     recurrent = optimize(export(tmp_path / "hybrid", hybrid()), tmp_path / "other", options=options, verify=False)
     assert {*recurrent.changes} == {"--genai"}
+
+
+def test_a_licence_is_copied_whatever_the_case_of_its_name(tmp_path):
+    (source := export(tmp_path / "export", decoder())).joinpath("License").write_text("terms")
+    assert (made(source)[0] / "License").read_text() == "terms"
